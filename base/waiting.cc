@@ -1,0 +1,70 @@
+#include "afdlink/base/waiting.h"
+
+#include <sched.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
+
+#include <array>
+
+namespace afdlink {
+
+Pacer::Step Pacer::next(Nanos waiting_since, Nanos time) const {
+  if (time < crowded_until_ || time - waiting_since >= kIdleAfter) return Step::kSleep;
+  if (alone_ && time - std::max(waiting_since, last_yield_) < kProbeEvery) return Step::kPoll;
+  return Step::kYield;
+}
+
+bool Pacer::yielded(Nanos before, Nanos after) {
+  last_yield_ = after;
+  if (after - before >= kSlowYield) {
+    const bool still_crowded = before - crowded_until_ < crowded_for_;
+    crowded_for_ = still_crowded ? std::min(2 * crowded_for_, kMaxCrowded) : kMinCrowded;
+    crowded_until_ = after + crowded_for_;
+  }
+  return alone_ || ++yields_ >= kYieldsPerCensus;
+}
+
+void Pacer::census(int64_t context_switches) {
+  alone_ = context_switches == context_switches_;
+  context_switches_ = context_switches;
+  yields_ = 0;
+}
+
+Pacer::Step pace(Nanos waiting_since, Nanos time) {
+  thread_local Pacer pacer;
+  const Pacer::Step step = pacer.next(waiting_since, time);
+  if (step == Pacer::Step::kYield) {
+    ::sched_yield();
+    if (pacer.yielded(time, now())) {
+      rusage usage{};
+      ::getrusage(RUSAGE_THREAD, &usage);
+      pacer.census(usage.ru_nivcsw);  // A yield that another task took up counts as involuntary.
+    }
+  }
+  return step;
+}
+
+Fd create_eventfd() { return Fd(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")); }
+
+void signal_eventfd(int fd) { ::eventfd_write(fd, 1); }
+
+Sleeper::Sleeper(int eventfd) : epoll_(checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll instance")) {
+  add(eventfd, EPOLLIN);
+}
+
+void Sleeper::watch(int fd) { add(fd, EPOLLIN | EPOLLOUT); }
+
+void Sleeper::unwatch(int fd) { ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
+
+void Sleeper::add(int fd, uint32_t events) {
+  epoll_event event{.events = events | EPOLLET};
+  checked(::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "watch a descriptor");
+}
+
+void Sleeper::block(Nanos limit) {
+  std::array<epoll_event, 16> events;
+  ::epoll_wait(epoll_.get(), events.data(), events.size(), static_cast<int>(limit / 1ms));
+}
+
+}  // namespace afdlink

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "afdlink/client/options.h"
+
+namespace afdlink {
+
+class Inbox;
+struct BatchState;
+
+struct FfnOptions : RankOptions {
+  // Caps a routed batch's rows, not counting padding. At least max_tokens * min(topk, local experts).
+  std::optional<uint64_t> max_batch_rows;
+  // How long after the oldest request's arrival a batch that is formed on arrival waits for the other live senders.
+  Seconds linger = 20us;
+};
+
+struct ReceiveOptions {
+  std::optional<int> stage;                     // Lockstep on this stage; otherwise on arrival.
+  std::optional<std::span<const int>> senders;  // Attention ranks to serve; by default all.
+  int align = 1;                                // Each expert's rows start at a multiple of this.
+  bool gather = true;                           // If false, call Batch::gather with memory of your own.
+  TimeLimit timeout;
+};
+
+struct OpenRequest {
+  int sender = 0;
+  int stage = 0;
+  int layer = 0;
+
+  bool operator==(const OpenRequest&) const = default;
+};
+
+// Requests of one kind and layer, at most one per sender. What it returns is valid for as long as it lives, except that
+// dense tensors are borrowed from their senders until the batch is answered.
+class Batch {
+ public:
+  Batch(Batch&&) noexcept;
+  Batch& operator=(Batch other) noexcept;
+  ~Batch();
+
+  bool routed() const;
+  int layer() const;
+  std::span<const OpenRequest> requests() const;  // In rank order.
+
+  // ---- Routed: rows, expert by expert, and within an expert by sender and then token.
+  int64_t rows() const;  // With padding.
+  MutableTensor tokens() const;
+  std::optional<MutableTensor> scales() const;  // If quantised.
+  // For each local expert: its id, its first row, and its number of rows.
+  std::span<const int> experts() const;
+  std::span<const int64_t> offsets() const;
+  std::span<const int64_t> counts() const;
+  // Gathers into tensors with at least `rows()` rows.
+  void gather(const MutableTensor& tokens, const std::optional<MutableTensor>& scales);
+
+  // ---- Dense
+  std::span<const RankTensors> tensors() const;
+
+ private:
+  friend class Ffn;
+  Batch(std::shared_ptr<Inbox> inbox, std::unique_ptr<BatchState> state);
+
+  std::shared_ptr<Inbox> inbox_;
+  std::unique_ptr<BatchState> state_;
+};
+
+// An FFN rank. Any thread may receive or respond; a Batch is for one thread at a time.
+class Ffn {
+ public:
+  // Does not wait for peers.
+  Ffn(const Group& group, int rank, const FfnOptions& options = {});
+  Ffn(Ffn&&) noexcept = default;
+  Ffn& operator=(Ffn other) noexcept;
+  ~Ffn();
+
+  const Group& group() const;
+  void wait_ready(TimeLimit timeout = {});
+
+  Batch receive(const ReceiveOptions& options = {});
+
+  // A batch is answered once. Senders that have moved on are skipped. After InvalidArgument it is still unanswered.
+  void respond(Batch& batch, const Tensor& y);                       // Routed: a row per row of the batch.
+  void respond(Batch& batch, std::span<const RankTensors> replies);  // Dense: an entry per sender.
+  void fail(Batch& batch, std::string_view reason);                  // The first 576 bytes arrive.
+  void put_back(Batch& batch);                                       // The next `receive` finds its requests again.
+
+  // Room in the reply block for tensors like these, whose `data` is ignored. Fill it and pass it to `respond`, which then
+  // copies nothing. That sender's next request on the stage waits until this batch is answered or destroyed.
+  std::span<const MutableTensor> reserve(Batch& batch, int sender, std::span<const Tensor> like);
+
+  // The open requests that this rank has not answered, received or not.
+  std::vector<OpenRequest> pending() const;
+
+  // Throws if the rank is closed or has been replaced.
+  void check() const;
+  // Detaches and wakes waiters. What it has answered is still delivered.
+  void close();
+
+ private:
+  BatchState& unanswered(Batch& batch) const;
+
+  std::shared_ptr<Inbox> inbox_;
+};
+
+}  // namespace afdlink

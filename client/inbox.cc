@@ -1,0 +1,294 @@
+#include "afdlink/client/inbox.h"
+
+#include <algorithm>
+
+#include "afdlink/base/bits.h"
+
+namespace afdlink {
+namespace {
+
+// How long a request of another layer waits in lockstep for its fellows to catch up. FFN ranks may disagree on which
+// request is oldest, and without a bound they would then wait on each other's senders for good.
+constexpr Nanos kCatchUp = 100ms;
+constexpr Nanos kAtOnce{0};
+constexpr Nanos kNever = Nanos::max();
+
+uint64_t ticket(const Header& header) { return header.incarnation + header.sequence; }
+
+bool alike(const Candidate& a, const Candidate& b) { return a.kind == b.kind && a.request.layer == b.request.layer; }
+
+uint64_t row_cap(const Group& group, int rank, const FfnOptions& options) {
+  if (!options.max_batch_rows) return UINT64_MAX;
+  const uint64_t one_sender = capacity(group, rank) / group.attention_ranks;
+  if (*options.max_batch_rows >= one_sender) return *options.max_batch_rows;
+  throw InvalidArgument("max_batch_rows is {}, and one sender can bring {} rows", *options.max_batch_rows, one_sender);
+}
+
+}  // namespace
+
+Inbox::Inbox(const Group& group, int rank, const FfnOptions& options)
+    : max_batch_rows_(row_cap(resolved(group), rank, options)),
+      linger_(Rank::to_nanos("linger", options.linger)),
+      rank_(group, Role::kFfn, rank, options),
+      slots_(static_cast<size_t>(group.attention_ranks) * group.stages) {
+  recycle(idle_state());
+}
+
+std::unique_ptr<BatchState> Inbox::idle_state() {
+  std::unique_ptr<BatchState> batch = idle_states_.take();
+  return batch ? std::move(batch) : std::make_unique<BatchState>(rank_);
+}
+
+void Inbox::recycle(std::unique_ptr<BatchState> batch) {
+  for (const OpenRequest& request : batch->requests) {
+    Taken& taken = batch->by_sender[request.sender];
+    if (taken.holds_reply_block) release(slot_of(request.sender, request.stage), taken);
+  }
+  batch->requests.clear();
+  idle_states_.put(std::move(batch));
+}
+
+// ---- Forming a batch
+
+void Inbox::form(BatchState& batch, const ReceiveOptions& options) {
+  if (options.stage) rank_.check_stage(*options.stage);
+  if (options.senders && options.senders->empty()) throw InvalidArgument("senders is empty");
+  std::ranges::fill(batch.wanted, options.senders ? 0 : 1);
+  for (const int sender : options.senders.value_or(std::span<const int>())) {
+    check_range("a rank in senders", sender, 0, rank_.peers() - 1);
+    batch.wanted[sender] = 1;
+  }
+
+  const Nanos timeout = rank_.resolve(options.timeout);
+  rank_.check();
+
+  Nanos due = kNever;
+  const auto due_changed = [&] {
+    scan(batch, options);
+    const Nanos before = std::exchange(due, due_time(batch, options));
+    return due != before;
+  };
+  const Nanos deadline = now() + timeout;
+  due_changed();
+  while (true) {
+    const Nanos time = due == kAtOnce ? kAtOnce : now();
+    const bool lingering = !options.stage && !batch.candidates.empty();
+    if (time >= due || (time >= deadline && lingering)) {
+      if (take_batch(batch)) return;
+      due_changed();
+    } else if (time >= deadline) {
+      time_out(batch, options, timeout);
+    } else {
+      rank_.wait(std::min(due, deadline) - time, due_changed);
+    }
+  }
+}
+
+bool Inbox::read_open(const PeerView& sender, int stage, Header& header) const {
+  const HeaderSlot& slot = sender.blocks->slot(stage);
+  return slot.read(header) != 0 && (header.kind == Kind::kRouted || header.kind == Kind::kDense) &&
+         header.incarnation == sender.incarnation && (header.ranks & bit(rank_.rank())) != 0 &&
+         !slot.is_closed(header.sequence);
+}
+
+void Inbox::scan(BatchState& batch, const ReceiveOptions& options) {
+  rank_.refresh(batch.view);
+  batch.candidates.clear();
+  const int first_stage = options.stage.value_or(0);
+  const int end_stage = options.stage ? first_stage + 1 : rank_.group().stages;
+  Header header;
+  for (int sender = 0; sender < rank_.peers(); ++sender) {
+    const PeerView& peer = batch.view->peers[sender];
+    if (peer.presence != Presence::kLive || batch.wanted[sender] == 0) continue;
+    for (int stage = first_stage; stage < end_stage; ++stage) {
+      const Slot& slot = slot_of(sender, stage);
+      const uint64_t taken = slot.taken.load();
+      const uint64_t sequence = peer.blocks->slot(stage).sequence();
+      if (sequence == 0 || peer.incarnation + sequence == taken) continue;
+      if (slot.held.load() || !read_open(peer, stage, header) || ticket(header) == taken) continue;
+      const Nanos due = slot.passed_over.load() == ticket(header) ? slot.due.load() : kNever;
+      batch.candidates.push_back({{sender, stage, header.layer}, header.kind, ticket(header), Nanos(header.posted_ns), due});
+    }
+  }
+  std::ranges::sort(batch.candidates, {}, &Candidate::posted);
+}
+
+Nanos Inbox::due_time(BatchState& batch, const ReceiveOptions& options) const {
+  // On arrival, only requests that can join the oldest one count.
+  std::ranges::fill(batch.missing, 1);
+  Nanos due = kNever;
+  for (const Candidate& candidate : batch.candidates) {
+    if (options.stage || alike(candidate, batch.candidates.front())) batch.missing[candidate.request.sender] = 0;
+    due = std::min(due, options.stage ? candidate.due : std::min(candidate.posted, kForever) + linger_);
+  }
+  bool complete = true;
+  bool all_lost = true;
+  for (int sender = 0; sender < rank_.peers(); ++sender) {
+    const Presence presence = batch.wanted[sender] != 0 ? batch.view->peers[sender].presence : Presence::kLost;
+    const bool expected = presence == Presence::kLive || (presence == Presence::kAwaited && options.stage && options.senders);
+    if (!expected) batch.missing[sender] = 0;
+    complete = complete && batch.missing[sender] == 0;
+    all_lost = all_lost && presence == Presence::kLost;
+  }
+  if (all_lost && options.senders) {
+    const auto wanted = [&](int sender) { return batch.wanted[sender] != 0; };
+    throw PeerLost("none of senders is left: {}", batch.view->describe_all(Role::kAttention, wanted));
+  }
+  return complete && !batch.candidates.empty() ? kAtOnce : due;
+}
+
+void Inbox::time_out(const BatchState& batch, const ReceiveOptions& options, Nanos timeout) const {
+  const auto missing = [&](int sender) { return (batch.candidates.empty() ? batch.wanted : batch.missing)[sender] != 0; };
+  rank_.time_out(timeout, fmt::format("a request{} from {}", options.stage ? fmt::format(" on stage {}", *options.stage) : "",
+                                      batch.view->describe_all(Role::kAttention, missing)));
+}
+
+bool Inbox::take_batch(BatchState& batch) {
+  const Candidate& oldest = batch.candidates.front();
+  batch.kind = oldest.kind;
+  batch.layer = oldest.request.layer;
+  batch.requests.clear();
+  std::ranges::fill(batch.missing, 1);
+  uint64_t rows = 0;
+  for (const Candidate& candidate : batch.candidates) {
+    if (!alike(candidate, oldest)) {
+      pass_over(candidate, kCatchUp);
+    } else if (batch.missing[candidate.request.sender] != 0 && take(batch, candidate, rows)) {
+      batch.missing[candidate.request.sender] = 0;
+      batch.requests.push_back(candidate.request);
+    }
+  }
+  std::ranges::sort(batch.requests, {}, &OpenRequest::sender);
+  return !batch.requests.empty();
+}
+
+bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) {
+  const auto [sender, stage, layer] = candidate.request;
+  Slot& slot = slot_of(sender, stage);
+  if (slot.held.exchange(true)) return false;
+  Taken& taken = batch.by_sender[sender];
+  taken.stage = stage;
+  taken.holds_reply_block = true;
+
+  const bool open = slot.taken.load() != candidate.ticket && slot.view_version <= batch.view->version &&
+                    read_open(batch.view->peers[sender], stage, taken.header) && ticket(taken.header) == candidate.ticket;
+  const bool valid = open && parse(batch, sender, taken);
+  const uint64_t own_rows = valid && batch.kind == Kind::kRouted ? taken.selection.picks().size() : 0;
+  const bool fits = own_rows <= max_batch_rows_ - rows;
+  if (open && fits) {
+    slot.taken.store(candidate.ticket, std::memory_order_release);
+    slot.view_version = batch.view->version;
+    rows += own_rows;
+  }
+  if (!fits) pass_over(candidate, 0s);
+  if (open && !valid) {
+    // If it was torn, its sender has given it up and ignores this.
+    fail(batch, sender, "the request is malformed");
+  } else {
+    taken.holds_reply_block = false;
+    slot.held.store(false, std::memory_order_release);
+  }
+  return valid && fits;
+}
+
+bool Inbox::parse(const BatchState& batch, int sender, Taken& taken) const {
+  const PeerBlocks& blocks = *batch.view->peers[sender].blocks;
+  const std::byte* payload = blocks.payload(taken.stage);
+  if (taken.header.kind != batch.kind) return false;
+  if (batch.kind == Kind::kDense) return read_dense(taken.header, payload, blocks.block_bytes(), taken.tensors);
+  return rank_.group().moe && std::cmp_less_equal(taken.header.count, rank_.group().max_tokens) &&
+         taken.selection.read(rank_.routed(), payload, taken.header.count, rank_.rank());
+}
+
+void Inbox::pass_over(const Candidate& candidate, Nanos delay) {
+  Slot& slot = slot_of(candidate.request.sender, candidate.request.stage);
+  slot.due.store(std::min(candidate.due, now() + delay));
+  slot.passed_over.store(candidate.ticket);
+}
+
+void Inbox::put_back(BatchState& batch) {
+  for (const OpenRequest& request : batch.requests) {
+    Taken& taken = batch.by_sender[request.sender];
+    Slot& slot = slot_of(request.sender, request.stage);
+    uint64_t expected = ticket(taken.header);
+    slot.taken.compare_exchange_strong(expected, 0);
+    if (taken.holds_reply_block) release(slot, taken);
+  }
+  rank_.wake_own_threads();
+}
+
+std::vector<OpenRequest> Inbox::pending() {
+  ViewCache view;
+  rank_.refresh(view);
+  std::vector<OpenRequest> open;
+  Header header;
+  for (int sender = 0; sender < rank_.peers(); ++sender) {
+    const PeerView& peer = view->peers[sender];
+    for (int stage = 0; stage < rank_.group().stages && peer.presence == Presence::kLive; ++stage) {
+      if (read_open(peer, stage, header) && slot_of(sender, stage).answered.load() != ticket(header)) {
+        open.push_back({sender, stage, header.layer});
+      }
+    }
+  }
+  return open;
+}
+
+// ---- Replying
+
+std::byte* Inbox::begin_reply(BatchState& batch, int sender) {
+  Taken& taken = batch.by_sender[sender];
+  Slot& slot = slot_of(sender, taken.stage);
+  const auto current = [&] { return slot.taken.load() == ticket(taken.header); };
+  while (!taken.holds_reply_block && current()) {
+    taken.holds_reply_block = !slot.held.exchange(true);
+    if (!taken.holds_reply_block) std::this_thread::yield();  // Another thread is taking the next request.
+  }
+  if (!current()) {
+    if (taken.holds_reply_block) release(slot, taken);
+    return nullptr;
+  }
+  const uint64_t block = block_of(sender, taken.stage);
+  if (std::exchange(slot.replied_to, taken.header.incarnation) != taken.header.incarnation) {
+    // The sender's predecessor may only be frozen, halfway through the old reply. It must be able to tell.
+    Header withdrawn;
+    rank_.publish(block, withdrawn);
+  }
+  return rank_.payload(block);
+}
+
+void Inbox::finish_reply(BatchState& batch, int sender, Header& header) {
+  Taken& taken = batch.by_sender[sender];
+  header.sequence = taken.header.sequence;
+  header.incarnation = taken.header.incarnation;
+  header.layer = taken.header.layer;
+  header.ranks = bit(rank_.rank());
+  rank_.publish(block_of(sender, taken.stage), header);
+
+  // The batch keeps its own view, which its borrowed tensors point into.
+  if (ViewCache newer; !rank_.is_current(*batch.view) && rank_.refresh(newer)) {
+    newer->wake_reader(sender);
+  } else {
+    batch.view->wake_reader(sender);
+  }
+  Slot& slot = slot_of(sender, taken.stage);
+  slot.answered.store(ticket(header), std::memory_order_release);
+  release(slot, taken);
+}
+
+void Inbox::fail(BatchState& batch, int sender, std::string_view reason) {
+  if (begin_reply(batch, sender) == nullptr) return;
+  Header header;
+  header.kind = Kind::kFailure;
+  header.detail = {};
+  header.count = reason.copy(reinterpret_cast<char*>(header.detail.data()), sizeof header.detail);
+  header.detail_words = ceil_div(header.count, sizeof(uint64_t));
+  finish_reply(batch, sender, header);
+}
+
+void Inbox::release(Slot& slot, Taken& taken) {
+  taken.holds_reply_block = false;
+  slot.held.store(false);
+  rank_.wake_own_threads();  // One of them may have passed the slot by.
+}
+
+}  // namespace afdlink

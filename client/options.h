@@ -1,0 +1,32 @@
+// What both roles' interfaces share.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "afdlink/base/clock.h"
+#include "afdlink/base/error.h"
+#include "afdlink/proto/group.h"
+#include "afdlink/proto/tensor.h"
+
+namespace afdlink {
+
+// Empty means the rank's own. It may be infinite.
+using TimeLimit = std::optional<Seconds>;
+
+struct RankOptions {
+  std::string socket;  // Empty means $AFDLINK_SOCKET, or else the default server's.
+  TimeLimit timeout;   // Empty means 30 s for an attention rank, and none for an FFN rank.
+  // Called on a waiting thread at least every 100 ms. What it throws ends that wait, as a timeout would.
+  std::function<void()> check_interrupt;
+};
+
+// The tensors of a dense exchange that come from, or go to, one rank.
+struct RankTensors {
+  int rank = 0;
+  std::span<const Tensor> tensors;
+};
+
+}  // namespace afdlink

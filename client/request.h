@@ -1,0 +1,83 @@
+// One stage of an attention rank: the life of its request, from `post` until it is finished or given up.
+#pragma once
+
+#include <vector>
+
+#include "afdlink/client/attention.h"
+#include "afdlink/client/rank.h"
+
+namespace afdlink {
+
+class alignas(128) Request {
+ public:
+  // Marks the stage as in use by this thread. Every method but `cancel` needs one.
+  class Turn {
+   public:
+    explicit Turn(Request& request);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { request_.busy_.store(false, std::memory_order_release); }
+
+   private:
+    Request& request_;
+  };
+
+  Request(Rank& rank, int stage);
+
+  const View& current_view();
+  const ViewCache& last_view() const { return view_; }
+  std::byte* payload() const { return rank_.payload(stage_); }
+
+  // Throws unless the block may be rewritten: the last request is over, or a wait for it has failed.
+  void check_free() const;
+  // Call before rewriting the payload. Gives up a request that is still open.
+  void give_up();
+  // Publishes the request that the payload now holds. Every rank in `header.ranks` answers, but only the loss of one in
+  // `needed` is an error.
+  Handle post(Header& header, uint64_t needed);
+
+  Handle open_handle() const;
+  // Throws unless the handle names the open request, of this kind.
+  void check_open(const Handle& handle, Kind kind) const;
+  // Returns the ranks that replied, once all that must have. If it throws, the request stays open and may be replaced.
+  uint64_t await_replies(Nanos timeout);
+  const Header& reply(int ffn) const { return replies_[ffn].header; }
+  const PeerBlocks& reply_blocks(int ffn) const { return *view_->peers[ffn].blocks; }
+  [[noreturn]] void reject_reply(int ffn) const;
+  // Call after the last read of the replies.
+  void finish();
+
+  void cancel(const Handle& handle);
+
+ private:
+  enum class State : uint8_t { kIdle, kWaiting, kWaitFailed };
+
+  struct Reply {
+    Header header;
+    uint64_t version = 0;
+    uint64_t reported_loss = 0;  // The incarnation whose loss this request has raised already.
+  };
+
+  bool poll_replies();
+  bool read_reply(int ffn, const PeerView& peer);
+  void publish(Header& header);
+  std::string describe() const;
+
+  Rank& rank_;
+  const int stage_;
+  std::atomic<bool> busy_ = false;
+  std::atomic<uint64_t> cancelled_ = 0;  // A sequence number.
+  ViewCache view_;
+
+  State state_ = State::kIdle;
+  Handle handle_;
+  Kind kind_ = Kind::kNone;
+  uint64_t readers_ = 0;
+  uint64_t needed_ = 0;
+  uint64_t replied_ = 0;
+  uint64_t outstanding_ = 0;
+  uint64_t reported_ = 0;  // Ranks whose `reported_loss` is set.
+  std::vector<Reply> replies_;
+};
+
+}  // namespace afdlink

@@ -1,0 +1,62 @@
+// The commands, one file each. They return when they are done, and throw when they fail; InvalidArgument is wrong usage.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "afdlink/base/paths.h"
+
+namespace afdlink::cli {
+
+struct DaemonFlags {
+  std::string cpus;
+  std::string runtime_dir = default_runtime_dir();
+  std::string log_level = "info";
+};
+
+struct SchedulerFlags : DaemonFlags {
+  std::string listen = kDefaultScheduler;
+};
+void run_scheduler(const SchedulerFlags& flags);
+
+struct ServerFlags : DaemonFlags {
+  std::string scheduler = kDefaultScheduler;
+  std::string node;
+  std::string socket;
+  std::string transport = "auto";
+  std::string interface;
+};
+void run_server(const ServerFlags& flags);
+
+struct ClusterFlags {
+  int nodes = 1;
+  std::string transport = "auto";
+  std::vector<std::string> interfaces;
+  bool json = false;
+};
+
+struct UpFlags : ClusterFlags {
+  std::string log_level = "info";
+  bool private_cluster = false;
+};
+void run_up(const UpFlags& flags);
+
+struct DemoFlags : ClusterFlags {
+  DemoFlags() { nodes = 2; }
+
+  int attention = 2;
+  int ffn = 2;
+  int tokens = 128;
+  int hidden = 7168;
+  int layers = 61;
+};
+void run_demo(const DemoFlags& flags);
+
+struct StatusFlags {
+  std::string scheduler = kDefaultScheduler;
+  bool watch = false;
+  bool json = false;
+};
+void run_status(const StatusFlags& flags);
+
+}  // namespace afdlink::cli

@@ -1,0 +1,83 @@
+#include "afdlink/daemon/cli/local_cluster.h"
+
+#include <poll.h>
+
+#include <array>
+#include <filesystem>
+
+#include "afdlink/base/socket.h"
+#include "afdlink/proto/query.h"
+
+namespace afdlink {
+namespace {
+
+constexpr Nanos kStartTimeout = 60s;  // Generous, for emulated machines.
+
+}  // namespace
+
+LocalCluster::TemporaryDirectory::TemporaryDirectory() : path(std::filesystem::temp_directory_path() / "afdlink-XXXXXX") {
+  if (::mkdtemp(path.data()) == nullptr) throw Unavailable("cannot create {}: {}", path, errno_text());
+}
+
+LocalCluster::TemporaryDirectory::~TemporaryDirectory() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path, ignored);
+}
+
+LocalCluster::LocalCluster(LocalClusterOptions options) : options_(std::move(options)) {
+  check_range("the number of nodes", options_.nodes, 1, kMaxNodes);
+  if (options_.runtime_dir.empty()) options_.runtime_dir = temporary_.emplace().path;
+  start_scheduler();
+  servers_.resize(options_.nodes);
+  for (int node = 0; node < options_.nodes; ++node) {
+    const bool chosen = node == 0 && !options_.first_socket.empty();
+    sockets_.push_back(chosen ? options_.first_socket : fmt::format("{}/node{}.sock", options_.runtime_dir, node));
+    start_server(node);
+  }
+  const Nanos deadline = now() + kStartTimeout;
+  while (std::ssize(query_scheduler(scheduler_address()).nodes) < options_.nodes) {
+    check();
+    if (now() > deadline) throw Unavailable("the servers did not reach the scheduler at {}", scheduler_address());
+    scheduler_->exit_status(2ms);
+  }
+}
+
+void LocalCluster::start_scheduler() {
+  const std::string line = start(scheduler_, {"scheduler", "--listen", options_.listen});
+  options_.listen = line.substr(line.rfind(' ') + 1);
+}
+
+void LocalCluster::start_server(int node) {
+  std::vector<std::string> arguments{"server",   "--scheduler",     options_.listen, "--node",          fmt::format("node{}", node),
+                                     "--socket", sockets_.at(node), "--transport",   options_.transport};
+  if (!options_.interfaces.empty()) {
+    arguments.insert(arguments.end(), {"--interface", options_.interfaces[node % options_.interfaces.size()]});
+  }
+  start(servers_.at(node), std::move(arguments));
+}
+
+std::string LocalCluster::start(std::unique_ptr<ChildProcess>& process, std::vector<std::string> arguments) const {
+  process.reset();
+  arguments.insert(arguments.begin(), options_.executable);
+  arguments.insert(arguments.end(), {"--runtime-dir", options_.runtime_dir, "--log-level", options_.log_level});
+  std::array<int, 2> ends{};
+  checked(::pipe2(ends.data(), O_CLOEXEC), "create a pipe");
+  const Fd output(ends[0]);
+  process = std::make_unique<ChildProcess>(arguments, Fd(ends[1]).get());
+
+  std::array<char, 256> line{};  // It is written at once.
+  const ssize_t bytes = await_fd(output.get(), POLLIN, kStartTimeout) ? ::read(output.get(), line.data(), line.size()) : 0;
+  if (bytes <= 0) throw Unavailable("the {} did not start", arguments[1]);
+  return {line.data(), static_cast<size_t>(bytes - 1)};
+}
+
+void LocalCluster::check() {
+  if (const auto status = scheduler_->exit_status()) throw Unavailable("the scheduler exited with status {}", *status);
+  for (size_t node = 0; node < servers_.size(); ++node) {
+    if (const auto status = servers_[node]->exit_status()) {
+      throw Unavailable("the server of node{} exited with status {}", node, *status);
+    }
+  }
+}
+
+}  // namespace afdlink

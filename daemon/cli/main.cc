@@ -1,0 +1,110 @@
+// The command line. Exit status: 0 done, 1 failed, 2 wrong usage.
+#include <CLI/CLI.hpp>
+
+#include "afdlink/base/error.h"
+#include "afdlink/daemon/cli/commands.h"
+
+namespace afdlink::cli {
+namespace {
+
+// Adds a command, and returns its flags for options to be bound to.
+template <typename Flags>
+std::pair<CLI::App*, Flags*> add_command(CLI::App& app, const char* name, const char* about, void (*run)(const Flags&)) {
+  const auto flags = std::make_shared<Flags>();
+  return {app.add_subcommand(name, about)->callback([flags, run] { run(*flags); }), flags.get()};
+}
+
+void add_log_level(CLI::App* command, std::string& level) {
+  command->add_option("--log-level", level, "The least severe messages to log")
+      ->check(CLI::IsMember({"info", "warning", "error"}));
+}
+
+void add_transport(CLI::App* command, std::string& transport) {
+  command->add_option("--transport", transport, "Between nodes; auto takes verbs if an RDMA port is active")
+      ->check(CLI::IsMember({"auto", "verbs", "tcp"}));
+}
+
+void add_daemon_flags(CLI::App* command, DaemonFlags& flags) {
+  command->add_option("--cpus", flags.cpus, "CPUs to claim, such as 2-3 (default: a free core)")->type_name("LIST");
+  command->add_option("--runtime-dir", flags.runtime_dir, "For sockets and CPU claims")->type_name("DIR");
+  add_log_level(command, flags.log_level);
+}
+
+void add_cluster_flags(CLI::App* command, ClusterFlags& flags) {
+  command->add_option("--nodes", flags.nodes, "Servers to start");
+  add_transport(command, flags.transport);
+  command->add_option("--interface", flags.interfaces, "RDMA ports, dealt to the nodes in turn")->type_name("NAME")->default_str("");
+  command->add_flag("--json", flags.json, "Report in JSON");
+}
+
+void add_daemons(CLI::App& app) {
+  const auto [scheduler, own] = add_command(app, "scheduler", "Run the cluster's scheduler", run_scheduler);
+  scheduler->add_option("--listen", own->listen, "Where servers reach it, on loopback")->type_name("HOST:PORT");
+  add_daemon_flags(scheduler, *own);
+
+  const auto [server, flags] = add_command(app, "server", "Run a node's server", run_server);
+  server->add_option("--scheduler", flags->scheduler, "The scheduler's address")->type_name("HOST:PORT");
+  server->add_option("--node", flags->node, "This node's name (default: the host name)")->type_name("NAME");
+  server->add_option("--socket", flags->socket, "Where ranks attach (default: server.sock in the runtime directory)")
+      ->type_name("PATH");
+  add_transport(server, flags->transport);
+  server->add_option("--interface", flags->interface, "The RDMA port: DEVICE, DEVICE:PORT or a network interface")
+      ->type_name("NAME");
+  add_daemon_flags(server, *flags);
+}
+
+void add_up(CLI::App& app) {
+  const auto [up, flags] = add_command(app, "up", "Run a scheduler and servers on this machine, until Ctrl-C", run_up);
+  add_cluster_flags(up, *flags);
+  add_log_level(up, flags->log_level);
+  up->add_flag("--private", flags->private_cluster,
+               "Take a free port and a temporary directory, and also stop when nothing reads standard output");
+}
+
+void add_demo(CLI::App& app) {
+  const auto [demo, flags] = add_command(app, "demo", "Decode a synthetic MoE model here, and check every result", run_demo);
+  demo->add_option("--attention", flags->attention, "Attention ranks");
+  demo->add_option("--ffn", flags->ffn, "FFN ranks");
+  demo->add_option("--tokens", flags->tokens, "Tokens per attention rank and stage");
+  demo->add_option("--hidden", flags->hidden, "Values per token");
+  demo->add_option("--layers", flags->layers, "Layers");
+  add_cluster_flags(demo, *flags);
+}
+
+void add_status(CLI::App& app) {
+  const auto [status, flags] = add_command(app, "status", "Show the nodes, their cores and links, and the ranks", run_status);
+  status->add_option("--scheduler", flags->scheduler, "The scheduler's address")->type_name("HOST:PORT");
+  status->add_flag("--watch", flags->watch, "Repeat every second");
+  status->add_flag("--json", flags->json, "Report in JSON");
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("A transport daemon for attention-FFN disaggregation.", "afdlink");
+  app.option_defaults()->always_capture_default();
+  app.set_version_flag("--version", "afdlink " AFDLINK_VERSION);
+  app.require_subcommand(0, 1);  // Requiring one would hide the name of a misspelt one.
+  add_daemons(app);
+  add_up(app);
+  add_demo(app);
+  add_status(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  fmt::print(stderr, "{}", app.help());
+  return 2;
+}
+
+}  // namespace
+}  // namespace afdlink::cli
+
+int main(int argc, char** argv) {
+  try {
+    return afdlink::cli::run(argc, argv);
+  } catch (const std::exception& error) {
+    (void)std::fprintf(stderr, "afdlink: %s\n", error.what());
+    return dynamic_cast<const afdlink::InvalidArgument*>(&error) != nullptr ? 2 : 1;
+  }
+}

@@ -1,0 +1,64 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "afdlink/daemon/cli/commands.h"
+#include "afdlink/daemon/cli/process.h"
+#include "afdlink/proto/query.h"
+
+namespace afdlink::cli {
+namespace {
+
+std::string or_none(const std::string& text) { return text.empty() ? "none" : text; }
+
+// "0 on a, 1 vacant"
+std::string describe_ranks(const GroupState& group, Role role, int ranks) {
+  std::vector<std::string> parts;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto holder =
+        std::ranges::find_if(group.holders, [&](const Holder& one) { return one.role == role && one.rank == rank; });
+    parts.push_back(fmt::format("{} {}", rank, holder == group.holders.end() ? "vacant" : "on " + holder->node));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+void print_table(const std::string& address, const Cluster& cluster) {
+  fmt::print("scheduler {}, CPUs {}\n\n", address, or_none(cluster.scheduler_cpus));
+  size_t width = 4;
+  for (const Node& node : cluster.nodes) width = std::max(width, node.name.size());
+  const auto row = [&](const auto&... cells) { fmt::print("{1:<{0}}  {2:<5}  {3:<8}  {4:<9}  {5:<8}  {6}\n", width, cells...); };
+  row("NODE", "STATE", "PID", "TRANSPORT", "CPUS", "LINKS");
+  for (const Node& node : cluster.nodes) {
+    row(node.name, node.connected ? "up" : "down", node.pid, node.transport, or_none(node.cpus),
+        or_none(fmt::format("{}", fmt::join(node.links, ", "))));
+  }
+  if (cluster.groups.empty()) fmt::print("\nno ranks are attached\n");
+  for (const GroupState& group : cluster.groups) {
+    fmt::print("\ngroup {}\n  attention  {}\n  ffn        {}\n", group.name,
+               describe_ranks(group, Role::kAttention, group.attention_ranks),
+               describe_ranks(group, Role::kFfn, group.ffn_ranks));
+  }
+}
+
+}  // namespace
+
+void run_status(const StatusFlags& flags) {
+  const Interruption interruption;
+  do {
+    if (flags.watch && !flags.json && ::isatty(STDOUT_FILENO) != 0) fmt::print("\033[H\033[2J");
+    try {
+      const Cluster cluster = query_scheduler(flags.scheduler);
+      if (flags.json) {
+        fmt::print("{}\n", encode(cluster));
+      } else {
+        print_table(flags.scheduler, cluster);
+      }
+    } catch (const Unavailable& error) {
+      if (!flags.watch) throw;
+      fmt::print(stderr, "{}\n", error.what());  // It may be restarting.
+    }
+    (void)std::fflush(stdout);
+  } while (flags.watch && !interruption.wait(1s));
+}
+
+}  // namespace afdlink::cli

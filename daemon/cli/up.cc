@@ -1,0 +1,40 @@
+#include <poll.h>
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "afdlink/base/socket.h"
+#include "afdlink/daemon/cli/commands.h"
+#include "afdlink/daemon/cli/local_cluster.h"
+
+namespace afdlink::cli {
+
+void run_up(const UpFlags& flags) {
+  const Interruption interruption;
+  LocalClusterOptions options{.executable = std::filesystem::read_symlink("/proc/self/exe"),
+                              .nodes = flags.nodes,
+                              .transport = flags.transport,
+                              .interfaces = flags.interfaces,
+                              .log_level = flags.log_level};
+  if (!flags.private_cluster) {
+    options.listen = kDefaultScheduler;
+    options.runtime_dir = default_runtime_dir();
+    options.first_socket = default_server_socket(options.runtime_dir);
+  }
+  LocalCluster cluster(options);
+
+  if (flags.json) {
+    fmt::print("{}\n", nlohmann::json{{"scheduler", cluster.scheduler_address()}, {"sockets", cluster.sockets()}}.dump());
+  } else {
+    fmt::print("scheduler  {}\n", cluster.scheduler_address());
+    for (int node = 0; node < flags.nodes; ++node) fmt::print("node{:<6} {}\n", node, cluster.sockets()[node]);
+    fmt::print("Press Ctrl-C to stop.\n");
+  }
+  (void)std::fflush(stdout);
+
+  // Asking for no event reports only a hang-up.
+  const auto abandoned = [&] { return flags.private_cluster && await_fd(STDOUT_FILENO, 0, 0s); };
+  while (!interruption.wait(100ms) && !abandoned()) cluster.check();
+}
+
+}  // namespace afdlink::cli

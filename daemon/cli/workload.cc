@@ -1,0 +1,136 @@
+#include "afdlink/daemon/cli/workload.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <random>
+
+#include "afdlink/kernels/reference.h"
+
+namespace afdlink::workload {
+namespace {
+
+namespace reference = kernels::reference;
+
+// A gated expert of rank one: it scales and shifts its input by what a SiLU gate makes of the first few values.
+void apply_expert(int expert, int layer, Float dtype, std::span<const float> input, std::byte* output) {
+  std::minstd_rand parameters(1 + static_cast<uint32_t>(expert) * 1009 + static_cast<uint32_t>(layer) * 7919);
+  const auto next = [&] { return static_cast<float>(parameters() % 2001) / 1000 - 1; };
+  float gate = 0;
+  float up = 0;
+  for (const float value : input.first(std::min<size_t>(input.size(), 16))) {
+    gate += next() * value;
+    up += next() * value;
+  }
+  const float gain = 1 + std::tanh(gate / (1 + std::exp(-gate)) * up) / 4;
+  const float shift = next() / 16;
+  kernels::with_float(dtype, [&]<Float Type>() {
+    const float* const values = input.data();
+    for (size_t i = 0, size = input.size(); i < size; ++i) kernels::store<Type>(values[i] * gain + shift, output, i);
+  });
+}
+
+// A token's distinct experts with their weights, in k order, for each FFN rank that serves some.
+using Assignment = std::map<int, std::vector<std::pair<int, float>>>;
+
+Assignment assign(const Tokens& tokens, int64_t token, int sender, const std::vector<std::vector<int>>& holders) {
+  Assignment assignment;
+  for (int64_t index = token * tokens.topk; index < (token + 1) * tokens.topk; ++index) {
+    const int id = tokens.ids[index];
+    if (id == -1) continue;
+    auto& picks = assignment[holders[id][(token + sender) % holders[id].size()]];
+    const auto known = std::ranges::find(picks, id, &std::pair<int, float>::first);
+    if (known == picks.end()) {
+      picks.emplace_back(id, tokens.weights[index]);
+    } else {
+      known->second += tokens.weights[index];
+    }
+  }
+  return assignment;
+}
+
+}  // namespace
+
+Tokens::Tokens(const Group& group, int64_t token_count, uint64_t seed)
+    : count(token_count),
+      hidden(group.hidden),
+      topk(group.moe.value_or(Moe{}).topk),
+      experts(group.moe.value_or(Moe{}).experts),
+      dtype(group.dtype),
+      values(count * hidden * size_of(dtype)),
+      ids(count * topk),
+      weights(count * topk) {
+  std::mt19937_64 random(seed);
+  std::vector<float> all(count * hidden);
+  std::ranges::generate(all, [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
+  reference::narrow(dtype, all, values.data());
+  reroute(seed);
+}
+
+void Tokens::reroute(uint64_t seed) {
+  std::mt19937_64 random(seed);
+  for (int64_t first = 0; first < count * topk; first += topk) {
+    float total = 0;
+    for (int k = 0; k < topk; ++k) {
+      int32_t& id = ids[first + k];
+      do {
+        id = k < experts ? static_cast<int32_t>(random() % experts) : -1;
+      } while (id != -1 && std::find(&ids[first], &id, id) != &id);
+      total += weights[first + k] = static_cast<float>(1 + random() % 16);
+    }
+    for (int k = 0; k < topk; ++k) weights[first + k] /= total;
+  }
+}
+
+Tensor run_experts(const Group& group, const Batch& batch, std::vector<std::byte>& storage) {
+  const RoutedLayout layout = routed_layout(group);
+  storage.resize(std::max(storage.size(), layout.reply_bytes(batch.rows())));
+  const auto* tokens = static_cast<const uint8_t*>(batch.tokens().data);
+  const auto* scales = static_cast<const float*>(batch.scales().value_or(MutableTensor{}).data);
+  std::vector<float> input(layout.hidden);
+  for (size_t local = 0; local < batch.experts().size(); ++local) {
+    for (int64_t row = batch.offsets()[local], end = row + batch.counts()[local]; row < end; ++row) {
+      if (layout.quantised()) {
+        reference::dequantise(tokens + row * layout.value_bytes(), scales + row * layout.scale_count(), input);
+      } else {
+        reference::widen(layout.dtype, tokens + row * layout.value_bytes(), input);
+      }
+      apply_expert(batch.experts()[local], batch.layer(), layout.dtype, input, &storage[layout.reply_bytes(row)]);
+    }
+  }
+  return {storage.data(), dtype_of(layout.dtype), {batch.rows(), group.hidden}};
+}
+
+std::vector<std::byte> expected_result(const Group& group, int attention_rank, int layer, const Tokens& tokens) {
+  const RoutedLayout layout = routed_layout(group);
+  std::vector<std::vector<int>> holders(tokens.experts);
+  for (int ffn = 0; group.moe && ffn < group.ffn_ranks; ++ffn) {
+    for (const int id : group.moe->placement[ffn]) holders[id].push_back(ffn);
+  }
+
+  std::vector<std::byte> result(tokens.values.size());
+  std::vector<float> input(layout.hidden), reply(layout.hidden), total(layout.hidden), scales(layout.scale_count());
+  std::vector<uint8_t> quantised(layout.hidden);
+  std::vector<std::byte> row(layout.plain_row_bytes());
+  for (int64_t token = 0; token < tokens.count; ++token) {
+    reference::widen(layout.dtype, &tokens.values[token * row.size()], input);
+    if (layout.quantised()) {
+      reference::quantise(input, quantised.data(), scales.data());
+      reference::dequantise(quantised.data(), scales.data(), input);
+    }
+    std::ranges::fill(total, 0);
+    for (const auto& [ffn, picks] : assign(tokens, token, attention_rank, holders)) {
+      std::ranges::fill(reply, 0);
+      for (const auto& [expert, weight] : picks) {
+        apply_expert(expert, layer, layout.dtype, input, row.data());
+        reference::accumulate(layout.dtype, row.data(), weight, reply);
+      }
+      reference::narrow(layout.dtype, reply, row.data());
+      reference::accumulate(layout.dtype, row.data(), 1, total);
+    }
+    reference::narrow(layout.dtype, total, &result[token * row.size()]);
+  }
+  return result;
+}
+
+}  // namespace afdlink::workload

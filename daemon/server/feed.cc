@@ -1,0 +1,120 @@
+#include "afdlink/daemon/server/feed.h"
+
+#include "afdlink/base/bits.h"
+
+namespace afdlink {
+namespace {
+
+// Sending this many unneeded bytes costs about as much as one more work request.
+constexpr uint64_t kMergedGap = 16 << 10;
+
+void add(std::atomic<uint64_t>& counter, uint64_t amount) {
+  counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+size_t routed_ranges(const RoutedLayout& layout, std::span<const uint64_t> row_readers, uint64_t readers,
+                     std::span<Range, kMaxRanges> ranges) {
+  const uint64_t tokens = row_readers.size();
+  if (tokens == 0) return 0;
+  for (uint64_t gap = kMergedGap;; gap *= 2) {
+    size_t count = 1;
+    ranges[0] = {0, layout.rows_offset(tokens)};
+    uint64_t token = 0;
+    for (; token < tokens; ++token) {
+      if ((row_readers[token] & readers) == 0) continue;
+      const uint64_t start = layout.rows_offset(tokens) + token * layout.row_stride();
+      Range& last = ranges[count - 1];
+      if (start - (last.offset + last.bytes) <= gap) {
+        last.bytes = start + layout.row_stride() - last.offset;
+      } else if (count < kMaxRanges) {
+        ranges[count++] = {start, layout.row_stride()};
+      } else {
+        break;
+      }
+    }
+    if (token == tokens) return count;
+  }
+}
+
+bool Feed::pump(const FeedOrder& order, Connection& connection, TrafficCounters& traffic) {
+  const bool withdrawn = order.ending == Notice::Type::kRetired;
+  const bool sending = order.writer && !withdrawn;
+  const bool sent = sending && send_new_blocks(order, connection, traffic);
+  if (!order.ending || (sending && !publications_)) return sent;
+
+  if (ended_with_ != order.ending) {
+    const Notice notice{.mirror = order.offer.mirror, .type = *order.ending};
+    if (!connection.write({.header = bytes_of(notice)})) return sent;
+    ended_with_ = order.ending;
+    last_write_ = connection.writes_started();
+    return true;
+  }
+  if (withdrawn && connection.writes_finished() >= last_write_) retired_.store(true, std::memory_order_release);
+  return sent;
+}
+
+bool Feed::send_new_blocks(const FeedOrder& order, Connection& connection, TrafficCounters& traffic) {
+  if (epoch_ != order.offer.epoch) {  // New readers: send whatever is still open again.
+    epoch_ = order.offer.epoch;
+    publications_.reset();
+    sent_versions_ = {};
+  }
+  const uint64_t publications = order.writer->control().head().publications.load();
+  if (publications == publications_) return false;
+  publications_ = publications;
+  bool sent = false;
+  for (int stage = 0; stage < order.writer->claim().group.stages; ++stage) {
+    const Sent result = send_block(order, stage, connection, traffic);
+    if (result == Sent::kLater) publications_.reset();
+    sent = sent || result == Sent::kYes;
+  }
+  return sent;
+}
+
+Feed::Sent Feed::send_block(const FeedOrder& order, int stage, Connection& connection, TrafficCounters& traffic) {
+  const LocalRank& writer = *order.writer;
+  const Group& group = writer.claim().group;
+  const bool request = writer.claim().role == Role::kAttention;
+  const uint64_t block = first_block(group, writer.claim().role, order.offer.reply_reader) + stage;
+  const HeaderSlot& slot = writer.control().slot(block);
+  if (slot.version() == sent_versions_[stage]) return Sent::kNothingNew;
+
+  BlockNotice message;
+  message.notice = {.mirror = order.offer.mirror, .epoch = order.offer.epoch, .stage = static_cast<uint16_t>(stage)};
+  Header& header = message.header;
+  const uint64_t version = slot.read(header);
+  if (version == 0) return Sent::kNothingNew;  // The writer counts a publication when it is done.
+  if (request) header.ranks &= order.offer.readers;
+  const bool routed_request = request && header.kind == Kind::kRouted;
+  const bool wanted = !request || (header.ranks != 0 && !slot.is_closed(header.sequence));
+  const bool valid = routed_request ? header.count <= writer.layout().rows_per_block
+                                    : header.payload_bytes <= writer.layout().block_bytes;
+  if (!wanted || !valid) {
+    sent_versions_[stage] = version;
+    return Sent::kNothingNew;
+  }
+
+  std::array<Range, kMaxRanges> ranges;
+  ranges[0] = {0, header.payload_bytes};
+  const size_t count = routed_request ? routed_ranges(routed_layout(group), {writer.control().row_readers(block), header.count},
+                                                      header.ranks, ranges)
+                                      : std::min<size_t>(header.payload_bytes, 1);
+  const Write write{.source = writer.outbox(),
+                    .source_base = block * writer.layout().block_bytes,
+                    .target = order.offer.mirror,
+                    .target_key = {order.offer.address, order.offer.key},
+                    .target_base = stage * writer.layout().block_bytes,
+                    .ranges = std::span(ranges).first(count),
+                    .header = bytes_of(message).first(message.used_bytes())};
+  if (!connection.write(write)) return Sent::kLater;
+
+  sent_versions_[stage] = version;
+  add(traffic.transfers, 1);
+  add(traffic.ranges, count);
+  for (const Range& range : write.ranges) add(traffic.bytes, range.bytes);
+  return Sent::kYes;
+}
+
+}  // namespace afdlink

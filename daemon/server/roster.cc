@@ -1,0 +1,72 @@
+#include "afdlink/daemon/server/roster.h"
+
+#include <algorithm>
+
+namespace afdlink {
+
+void Roster::update(Cluster cluster, Nanos time) {
+  const Cluster previous = std::exchange(cluster_, std::move(cluster));
+  for (const GroupState& group : previous.groups) {
+    for (const Holder& holder : group.holders) {
+      if (holder.node != own_node_ && !lost_.contains(holder.incarnation) && !is_listed(holder.incarnation)) {
+        lingering_.push_back({group.name, holder, time + kLinger});
+      }
+    }
+  }
+  std::erase_if(lingering_, [&](const Lingering& old) {
+    const auto succeeds = [&](const Holder& next) { return next.role == old.holder.role && next.rank == old.holder.rank; };
+    // A group that has emptied may come back with another spec.
+    return listed(old.group).empty() || std::ranges::any_of(listed(old.group), succeeds);
+  });
+  std::erase_if(lost_, [&](uint64_t incarnation) { return !is_listed(incarnation); });
+}
+
+void Roster::mark_lost(uint64_t incarnation) {
+  std::erase_if(lingering_, [&](const Lingering& old) { return old.holder.incarnation == incarnation; });
+  if (is_listed(incarnation)) lost_.insert(incarnation);
+}
+
+bool Roster::expire(Nanos time) {
+  return std::erase_if(lingering_, [&](const Lingering& old) { return time >= old.until; }) != 0;
+}
+
+bool Roster::grants(const Claim& claim) const {
+  return std::ranges::count(listed(claim.group.name), Holder{claim.role, claim.rank, claim.incarnation, own_node_}) != 0;
+}
+
+std::vector<Holder> Roster::holders(const std::string& group, Role role) const {
+  std::vector<Holder> found;
+  for (const Holder& holder : listed(group)) {
+    if (holder.role == role && !lost_.contains(holder.incarnation)) found.push_back(holder);
+  }
+  for (const Lingering& old : lingering_) {
+    if (old.group == group && old.holder.role == role) found.push_back(old.holder);
+  }
+  return found;
+}
+
+std::set<std::string> Roster::neighbours() const {
+  std::set<std::string> nodes;
+  for (const GroupState& group : cluster_.groups) {
+    for (const Role role : {Role::kAttention, Role::kFfn}) {
+      const auto is_here = [&](const Holder& holder) { return holder.role == role && holder.node == own_node_; };
+      if (std::ranges::none_of(group.holders, is_here)) continue;
+      for (const Holder& peer : holders(group.name, other(role))) nodes.insert(peer.node);
+    }
+  }
+  nodes.erase(own_node_);
+  return nodes;
+}
+
+std::span<const Holder> Roster::listed(const std::string& group) const {
+  const auto found = std::ranges::find(cluster_.groups, group, &GroupState::name);
+  return found == cluster_.groups.end() ? std::span<const Holder>() : found->holders;
+}
+
+bool Roster::is_listed(uint64_t incarnation) const {
+  return std::ranges::any_of(cluster_.groups, [&](const GroupState& group) {
+    return std::ranges::count(group.holders, incarnation, &Holder::incarnation) != 0;
+  });
+}
+
+}  // namespace afdlink

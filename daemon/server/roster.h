@@ -1,0 +1,51 @@
+// Who holds each rank, as far as this server can tell. A pure state machine.
+//
+// Word of a loss comes by two roads. From the rank's own server it comes behind the rank's last reply, and also while the
+// scheduler is down, so it is believed at once. From the scheduler it may overtake that reply, so a rank on another node is
+// kept for a moment longer.
+#pragma once
+
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "afdlink/base/clock.h"
+#include "afdlink/proto/messages.h"
+
+namespace afdlink {
+
+class Roster {
+ public:
+  static constexpr Nanos kLinger = 1s;
+
+  explicit Roster(std::string own_node) : own_node_(std::move(own_node)) {}
+
+  void update(Cluster cluster, Nanos time);
+  void mark_lost(uint64_t incarnation);
+  // Returns whether anything changed.
+  bool expire(Nanos time);
+
+  const Cluster& cluster() const { return cluster_; }
+  bool grants(const Claim& claim) const;
+  std::vector<Holder> holders(const std::string& group, Role role) const;
+  // The other nodes that have a rank which a rank here talks to.
+  std::set<std::string> neighbours() const;
+
+ private:
+  struct Lingering {
+    std::string group;
+    Holder holder;
+    Nanos until;
+  };
+
+  std::span<const Holder> listed(const std::string& group) const;
+  bool is_listed(uint64_t incarnation) const;
+
+  std::string own_node_;
+  Cluster cluster_;
+  std::vector<Lingering> lingering_;
+  std::set<uint64_t> lost_;  // Yet still listed.
+};
+
+}  // namespace afdlink

@@ -1,0 +1,72 @@
+// Decides which mirrors and feeds exist, from the roster, the local ranks and the links as they are now. It can run after
+// any event: what is missing is made, and what is no longer wanted is wound down.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <tuple>
+#include <vector>
+
+#include "afdlink/daemon/server/links.h"
+
+namespace afdlink {
+
+using LocalRanks = std::vector<std::shared_ptr<LocalRank>>;
+
+class Wiring {
+ public:
+  // Where a local rank finds a rank on another node.
+  struct Source {
+    const Mirror* mirror = nullptr;
+    std::string trouble;
+  };
+
+  Wiring(Transport& transport, Poller& poller, Links& links, std::string own_node)
+      : transport_(transport), poller_(poller), links_(links), own_node_(std::move(own_node)) {}
+
+  // The incarnations whose servers have reported them lost.
+  std::vector<uint64_t> lost_writers() const;
+
+  // `departed` ranks have left, but what they last published is still sent.
+  void update(const Roster& roster, const LocalRanks& granted, const LocalRanks& departed);
+
+  Source source(const LocalRank& reader, const Holder& writer) const;
+  std::string trouble_sending(const LocalRank& writer) const;
+  // Something is waiting to be freed or tried again, so `update` is worth calling without any other event.
+  bool unsettled() const;
+
+ private:
+  // The writer's node and incarnation; and for replies, the reader's incarnation.
+  using Key = std::tuple<std::string, uint64_t, uint64_t>;
+
+  struct Entry {
+    std::shared_ptr<Mirror> mirror;
+    MirrorReaders readers;
+    uint64_t offered_on = 0;  // A link's id.
+    uint32_t offered_epoch = 0;
+    bool withdrawn = false;
+  };
+  struct Failure {
+    std::string reason;
+    Nanos retry_at;
+  };
+
+  static Key key_of(const LocalRank& reader, const Holder& writer);
+  void update_mirrors(const Roster& roster, const LocalRanks& granted);
+  void update_feeds(Link& link, const LocalRanks& granted, const LocalRanks& departed);
+  PollTable::Link table_entry(Link& link) const;
+  void send_offers(Link& link);
+  // Runs `step` unless it failed a moment ago, and remembers a failure under `incarnation`.
+  bool attempt(uint64_t incarnation, const Callback& step);
+
+  Transport& transport_;
+  Poller& poller_;
+  Links& links_;
+  const std::string own_node_;
+  std::map<Key, Entry> mirrors_;
+  std::multimap<Key, Entry> retiring_;    // Until their feeders confirm that nothing more will land.
+  std::map<uint64_t, Failure> failures_;  // By the writer whose mirror or outbox could not be set up.
+  bool feeds_retiring_ = false;
+};
+
+}  // namespace afdlink

@@ -1,0 +1,148 @@
+// A rank's shared memory: a control area with one header per block, and an outbox with one payload per block.
+// A mirror has the same form, with the `stages` blocks that its readers need.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "afdlink/base/memory.h"
+#include "afdlink/proto/group.h"
+
+namespace afdlink {
+
+// Covers shared memory, control messages and what servers put on a link. Peers must have the same one.
+inline constexpr uint32_t kFormatVersion = 1;
+
+enum class Kind : uint8_t {
+  kNone,     // Nothing to serve: never written, or given up by its sender.
+  kRouted,   // See layout.h.
+  kDense,    // See dense.h.
+  kFailure,  // A reply whose detail is the reason.
+};
+
+struct Header {
+  static constexpr size_t kFixedWords = 6;
+  static constexpr size_t kMaxDetailWords = 72;
+
+  // These two name a request. A reply repeats them, and counts only if both match.
+  uint64_t sequence = 0;
+  uint64_t incarnation = 0;
+  // A request's readers (in a mirror, those whose rows it holds), or a reply's contributors: a mask of FFN ranks.
+  uint64_t ranks = 0;
+  int64_t posted_ns = 0;  // When the request appeared on this node.
+  int32_t layer = 0;
+  uint32_t count = 0;  // Tokens, reply rows, tensors, or bytes of the reason.
+  uint64_t payload_bytes : 48 = 0;
+  Kind kind : 8 = Kind::kNone;
+  uint64_t detail_words : 8 = 0;
+  std::array<uint64_t, kMaxDetailWords> detail;  // Only `detail_words` of it are set, copied or sent.
+
+  size_t used_words() const { return kFixedWords + detail_words; }
+};
+static_assert(std::is_trivially_copyable_v<Header> && offsetof(Header, detail) == Header::kFixedWords * 8);
+
+// A header in shared memory, behind a sequence lock. The block's owner writes it; for a mirror, that is the server.
+// Everything but the detail is in the first cache line, the one that readers poll.
+class alignas(128) HeaderSlot {
+ public:
+  // Whatever was written to the payload before is visible to whoever reads this header.
+  void publish(const Header& header) {
+    const uint64_t writing = version_.load(std::memory_order_relaxed) | 1;
+    version_.store(writing, std::memory_order_relaxed);
+    const auto* source = reinterpret_cast<const std::byte*>(&header);
+    for (size_t i = 0, used = header.used_words(); i < used; ++i) {
+      uint64_t word = 0;
+      std::memcpy(&word, source + i * sizeof word, sizeof word);
+      words_[i].store(word, std::memory_order_release);
+    }
+    version_.store(writing + 1, std::memory_order_release);
+  }
+
+  // Copies the header and returns its version, or 0 if there is none or it is being rewritten.
+  uint64_t read(Header& header) const {
+    const uint64_t before = version();
+    if (before % 2 != 0) return 0;
+    load_words(header, 0, Header::kFixedWords);
+    if (header.detail_words > Header::kMaxDetailWords) return 0;
+    load_words(header, Header::kFixedWords, header.used_words());
+    return version() == before ? before : 0;
+  }
+
+  uint64_t version() const { return version_.load(); }
+  // A cheap look, to tell whether `read` is worth calling.
+  uint64_t sequence() const { return words_[0].load(); }
+
+  // The sender has every reply to this request, so nobody need serve or forward it.
+  void close(uint64_t sequence) { closed_.store(sequence, std::memory_order_release); }
+  bool is_closed(uint64_t sequence) const { return closed_.load(std::memory_order_acquire) == sequence; }
+
+ private:
+  void load_words(Header& header, size_t first, size_t end) const {
+    auto* target = reinterpret_cast<std::byte*>(&header);
+    for (size_t i = first; i < end; ++i) {
+      const uint64_t word = words_[i].load(std::memory_order_acquire);
+      std::memcpy(target + i * sizeof word, &word, sizeof word);
+    }
+  }
+
+  std::atomic<uint64_t> version_;  // Odd while the header is being written.
+  std::atomic<uint64_t> closed_;
+  std::array<std::atomic<uint64_t>, sizeof(Header) / 8> words_;
+};
+static_assert(sizeof(HeaderSlot) == 640);
+
+// The start of a control area. Only its owner writes it.
+struct ControlHead {
+  alignas(128) uint32_t format_version;
+  alignas(128) std::atomic<uint32_t> sleepers;  // Threads that need the owner's eventfd to wake.
+  // Advanced after each publish, so that the server polls one word per rank instead of every header.
+  alignas(128) std::atomic<uint64_t> publications;
+};
+static_assert(sizeof(ControlHead) == 384 && offsetof(ControlHead, publications) == 256);
+
+// An attention rank has a block per stage. An FFN rank has `stages` consecutive blocks per attention rank.
+struct OutboxLayout {
+  uint64_t blocks = 0;
+  uint64_t block_bytes = 0;
+  uint64_t rows_per_block = 0;  // For which the control area lists the readers; zero for replies and mirrors.
+
+  uint64_t outbox_bytes() const { return blocks * block_bytes; }
+  uint64_t control_bytes() const {
+    return sizeof(ControlHead) + blocks * (sizeof(HeaderSlot) + rows_per_block * sizeof(uint64_t));
+  }
+};
+
+OutboxLayout outbox_layout(const Group& group, Role writer);
+OutboxLayout mirror_layout(const Group& group, Role writer);
+
+// Where, among a writer's blocks, those for one reader start.
+inline uint64_t first_block(const Group& group, Role writer, int reader) {
+  return writer == Role::kFfn ? static_cast<uint64_t>(reader) * group.stages : 0;
+}
+
+// A mapped control area: ControlHead, HeaderSlot[blocks], then uint64_t[blocks][rows_per_block].
+class ControlArea {
+ public:
+  static Fd create(const OutboxLayout& layout);
+  // Throws InvalidArgument if the memory is not a control area of this version and size.
+  ControlArea(int fd, const OutboxLayout& layout, Access access);
+
+  ControlHead& head() const { return *reinterpret_cast<ControlHead*>(mapping_.data()); }
+  HeaderSlot& slot(uint64_t block) const {
+    return reinterpret_cast<HeaderSlot*>(mapping_.data() + sizeof(ControlHead))[block];
+  }
+  // For each row of a routed request, the mask of FFN ranks that need it. The server chooses byte ranges from these.
+  uint64_t* row_readers(uint64_t block) const {
+    return reinterpret_cast<uint64_t*>(&slot(layout_.blocks)) + block * layout_.rows_per_block;
+  }
+
+ private:
+  OutboxLayout layout_;
+  Mapping mapping_;
+};
+
+}  // namespace afdlink

@@ -1,0 +1,163 @@
+#include "afdlink/proto/channel.h"
+
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include "afdlink/base/socket.h"
+#include "afdlink/proto/block.h"
+
+namespace afdlink {
+namespace {
+
+struct DescriptorBuffer {
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxFrameDescriptors * sizeof(int))> bytes{};
+};
+
+void check_prefix(const FramePrefix& prefix) {
+  if (prefix.magic != FramePrefix::kMagic) throw InvalidArgument("the peer does not speak afdlink's protocol");
+  if (prefix.format_version != kFormatVersion) {
+    throw Unavailable("the peer has format version {}, and this program has {}; run the same release on both",
+                      prefix.format_version, kFormatVersion);
+  }
+  check_range("a frame's size", prefix.bytes, 0, kMaxFrameBytes);
+}
+
+}  // namespace
+
+Channel::Channel(EventLoop& loop, Fd socket, OnMessage on_message, OnClose on_close)
+    : socket_(std::move(socket)),
+      watch_(loop, socket_.get()),
+      on_message_(std::move(on_message)),
+      on_close_(std::move(on_close)) {
+  watch_.when_readable([this] { read(); });
+}
+
+void Channel::send(const Message& message, std::initializer_list<int> descriptors) {
+  const std::string text = encode(message);
+  if (unsent_bytes_ + text.size() > kMaxUnsentBytes) {
+    closed_because_ = "it does not read what it is sent";
+    ::shutdown(socket_.get(), SHUT_RDWR);
+    return;
+  }
+  const FramePrefix prefix{.format_version = kFormatVersion,
+                           .bytes = static_cast<uint32_t>(text.size()),
+                           .descriptors = static_cast<uint32_t>(descriptors.size())};
+  Frame frame{std::string(reinterpret_cast<const char*>(&prefix), sizeof prefix) + text};
+  for (const int fd : descriptors) frame.descriptors.push_back(Fd::duplicate(fd));
+  unsent_bytes_ += frame.bytes.size();
+  unsent_.push_back(std::move(frame));
+  if (unsent_.size() == 1) flush();
+}
+
+void Channel::flush() {
+  while (!unsent_.empty()) {
+    Frame& frame = unsent_.front();
+    iovec data{frame.bytes.data(), frame.bytes.size()};
+    msghdr header{.msg_iov = &data, .msg_iovlen = 1};
+    DescriptorBuffer buffer;
+    if (const size_t count = frame.descriptors.size(); count != 0) {
+      static_assert(sizeof(Fd) == sizeof(int));
+      header.msg_control = buffer.bytes.data();
+      header.msg_controllen = CMSG_SPACE(count * sizeof(int));
+      cmsghdr* rights = CMSG_FIRSTHDR(&header);
+      *rights = {.cmsg_len = CMSG_LEN(count * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+      std::memcpy(CMSG_DATA(rights), frame.descriptors.data(), count * sizeof(int));
+    }
+    const ssize_t sent = ::sendmsg(socket_.get(), &header, MSG_NOSIGNAL);
+    if (sent < 0 && errno == EAGAIN) return watch_.when_writable([this] { flush(); });
+    if (sent < 0) {
+      // `read` delivers what the peer said last, and then reports the end.
+      closed_because_ = errno_text();
+      ::shutdown(socket_.get(), SHUT_RDWR);
+      return;
+    }
+    frame.descriptors.clear();
+    frame.bytes.erase(0, sent);
+    unsent_bytes_ -= sent;
+    if (frame.bytes.empty()) unsent_.pop_front();
+  }
+}
+
+void Channel::read() {
+  const std::weak_ptr alive = alive_;
+  try {
+    const bool open = receive();
+    while (deliver_one()) {
+      if (alive.expired()) return;
+    }
+    check_range("the number of descriptors sent ahead", std::ssize(received_descriptors_), 0, kMaxFrameDescriptors);
+    if (open) return watch_.when_readable([this] { read(); });
+  } catch (const Error& error) {
+    if (alive.expired()) throw;
+    send(Refusal{error.code(), error.what()});
+    closed_because_ = error.what();
+  }
+  // Copies, since the handler may destroy the originals.
+  const std::string reason = closed_because_.empty() ? "the connection was closed" : closed_because_;
+  const OnClose on_close = on_close_;
+  on_close(reason);
+}
+
+bool Channel::receive() {
+  std::array<char, 16 << 10> bytes;
+  iovec data{bytes.data(), bytes.size()};
+  DescriptorBuffer buffer;
+  msghdr header{
+      .msg_iov = &data, .msg_iovlen = 1, .msg_control = buffer.bytes.data(), .msg_controllen = buffer.bytes.size()};
+  const ssize_t count = ::recvmsg(socket_.get(), &header, MSG_CMSG_CLOEXEC);
+  if (count < 0 && errno == EAGAIN) return true;
+  if (count < 0) closed_because_ = errno_text();
+  if (count <= 0) return false;
+
+  received_.append(bytes.data(), count);
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&header); rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+    for (size_t offset = 0; CMSG_LEN(offset) < rights->cmsg_len; offset += sizeof(int)) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(rights) + offset, sizeof fd);
+      received_descriptors_.emplace_back(fd);
+    }
+  }
+  if ((header.msg_flags & MSG_CTRUNC) != 0) throw Unavailable("descriptors were dropped; raise `ulimit -n`");
+  return true;
+}
+
+bool Channel::deliver_one() {
+  FramePrefix prefix;
+  if (received_.size() < sizeof prefix) return false;
+  std::memcpy(&prefix, received_.data(), sizeof prefix);
+  check_prefix(prefix);
+  if (received_.size() < sizeof prefix + prefix.bytes) return false;
+
+  Message message = decode(std::string_view(received_).substr(sizeof prefix, prefix.bytes));
+  received_.erase(0, sizeof prefix + prefix.bytes);
+  check_range("a frame's number of descriptors", prefix.descriptors, 0, std::ssize(received_descriptors_));
+  std::vector<Fd> descriptors;
+  for (uint32_t i = 0; i < prefix.descriptors; ++i) {
+    descriptors.push_back(std::move(received_descriptors_.front()));
+    received_descriptors_.pop_front();
+  }
+  const OnMessage on_message = on_message_;
+  on_message(message, descriptors);
+  return true;
+}
+
+Acceptor::Acceptor(EventLoop& loop, Fd listener, std::function<void(Fd)> on_connection)
+    : listener_(std::move(listener)),
+      watch_(loop, listener_.get()),
+      on_connection_(std::move(on_connection)),
+      retry_(loop, 500ms, [this] {
+        if (starved_) accept();
+      }) {
+  watch_.when_readable([this] { accept(); });
+}
+
+void Acceptor::accept() {
+  Fd socket = accept_connection(listener_);
+  starved_ = !socket && (errno == EMFILE || errno == ENFILE);
+  if (!starved_) watch_.when_readable([this] { accept(); });
+  if (socket) on_connection_(std::move(socket));
+}
+
+}  // namespace afdlink

@@ -1,0 +1,91 @@
+#include "afdlink/proto/messages.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+template <typename T>
+struct nlohmann::adl_serializer<std::optional<T>> {
+  static void to_json(json& out, const std::optional<T>& value) { out = value ? json(*value) : json(); }
+  static void from_json(const json& in, std::optional<T>& value) {
+    value = in.is_null() ? std::nullopt : std::optional(in.get<T>());
+  }
+};
+
+namespace afdlink {
+
+using nlohmann::json;
+
+static void to_json(json& out, Float type) { out = to_string(type); }
+static void from_json(const json& in, Float& type) { type = parse_float(in.get<std::string>()); }
+static void to_json(json& out, Wire wire) { out = to_string(wire); }
+static void from_json(const json& in, Wire& wire) { wire = parse_wire(in.get<std::string>()); }
+static void to_json(json& out, Role role) { out = to_string(role); }
+static void from_json(const json& in, Role& role) {
+  role = in == "ffn" ? Role::kFfn : Role::kAttention;
+  if (in != to_string(role)) throw InvalidArgument("a role must be attention or ffn");
+}
+
+template <typename Empty>
+requires std::is_empty_v<Empty>
+static void to_json(json& out, const Empty& /*message*/) { out = json::object(); }
+template <typename Empty>
+requires std::is_empty_v<Empty>
+static void from_json(const json& /*in*/, Empty& /*message*/) {}
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moe, experts, topk, wire, placement, activation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, name, attention_ranks, ffn_ranks, hidden, max_tokens, stages, dtype, moe,
+                                   request_bytes, reply_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Refusal, code, reason, incarnation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trouble, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Traffic, transfers, ranges, bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, name, incarnation, address, transport, cpus, pid, links, connected)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Release, incarnation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holder, role, rank, incarnation, node)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupState, name, attention_ranks, ffn_ranks, holders)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, scheduler_cpus, nodes, groups)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkHello, node, incarnation, transport, address)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorOffer, mirror, epoch, writer, readers, reply_reader, address, key)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorWithdrawal, mirror)
+
+namespace {
+
+// In the order of Message's alternatives.
+constexpr std::array kTypes{"refusal", "status_query", "claim",   "attached",   "peer",         "trouble",          "traffic",
+                            "node",    "release",      "cluster", "link_hello", "mirror_offer", "mirror_withdrawal"};
+static_assert(kTypes.size() == std::variant_size_v<Message>);
+
+template <size_t Index = 0>
+Message decode_as(const std::string& type, const json& in) {
+  if constexpr (Index == kTypes.size()) {
+    throw InvalidArgument("a message has an unknown type");
+  } else {
+    if (type == kTypes[Index]) return in.get<std::variant_alternative_t<Index, Message>>();
+    return decode_as<Index + 1>(type, in);
+  }
+}
+
+}  // namespace
+
+std::string encode(const Message& message) {
+  json out = std::visit([](const auto& alternative) { return json(alternative); }, message);
+  out["type"] = kTypes[message.index()];
+  try {
+    return out.dump();
+  } catch (const json::exception& error) {
+    throw InvalidArgument("names must be UTF-8: {}", error.what());
+  }
+}
+
+Message decode(std::string_view text) {
+  try {
+    const json in = json::parse(text);
+    return decode_as(in.at("type").get<std::string>(), in);
+  } catch (const json::exception& error) {
+    // The library's text quotes the input, which may not be text at all.
+    throw InvalidArgument("a message is malformed (JSON error {})", error.id);
+  }
+}
+
+}  // namespace afdlink

@@ -1,0 +1,13 @@
+afdlink_layer(transport transport.cc tcp/connection.cc tcp/transport.cc)
+target_link_libraries(afdlink_transport PUBLIC afdlink::base)
+
+if(AFDLINK_VERBS)
+  pkg_check_modules(ibverbs IMPORTED_TARGET libibverbs)
+endif()
+if(AFDLINK_VERBS AND ibverbs_FOUND)
+  target_sources(afdlink_transport PRIVATE verbs/connection.cc verbs/port.cc verbs/transport.cc)
+  target_compile_definitions(afdlink_transport PRIVATE AFDLINK_WITH_VERBS)
+  target_link_libraries(afdlink_transport PRIVATE PkgConfig::ibverbs)
+else()
+  message(STATUS "afdlink: left out the verbs transport (it needs libibverbs-dev and AFDLINK_VERBS=ON)")
+endif()
