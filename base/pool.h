@@ -26,14 +26,15 @@ class Pool {
     return nullptr;
   }
 
-  // Destroys the object if the pool is full.
-  void put(std::unique_ptr<T> object) {
+  // Destroys the object, and returns false, if the pool is full.
+  bool put(std::unique_ptr<T> object) {
     T* const idle = object.release();
     for (auto& slot : slots_) {
       T* empty = nullptr;
-      if (slot.compare_exchange_strong(empty, idle, std::memory_order_release, std::memory_order_relaxed)) return;
+      if (slot.compare_exchange_strong(empty, idle, std::memory_order_release, std::memory_order_relaxed)) return true;
     }
     delete idle;
+    return false;
   }
 
  private:

@@ -47,6 +47,7 @@ bool Batch::routed() const { return state_->kind == Kind::kRouted; }
 int Batch::layer() const { return state_->layer; }
 std::span<const OpenRequest> Batch::requests() const { return state_->requests; }
 std::span<const RankTensors> Batch::tensors() const { return state_->tensors; }
+std::shared_ptr<const void> Batch::pin_tensors() const { return state_->view; }
 int64_t Batch::rows() const { return static_cast<int64_t>(state_->rows.total); }
 std::span<const int64_t> Batch::offsets() const { return std::span(state_->offsets).first(experts().size()); }
 std::span<const int64_t> Batch::counts() const { return std::span(state_->counts).first(experts().size()); }

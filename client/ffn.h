@@ -60,6 +60,8 @@ class Batch {
 
   // ---- Dense
   std::span<const RankTensors> tensors() const;
+  // Keeps their memory mapped, even after their senders have gone.
+  std::shared_ptr<const void> pin_tensors() const;
 
  private:
   friend class Ffn;

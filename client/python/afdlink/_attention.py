@@ -1,0 +1,98 @@
+import os
+from collections.abc import Iterable
+
+import torch
+
+from . import _native, _tensors
+from ._errors import InvalidArgument
+from ._group import Group
+from ._native import Handle
+from ._rank import Rank, SocketPath
+from ._tensors import OutByRank, Spec, TensorLike, TensorsByRank, as_torch, readable
+
+
+class Attention(Rank):
+    """An attention rank. Attaching does not wait for peers.
+
+    Each stage has one request at a time, and different stages may be driven from different threads. An input may be
+    reused as soon as the call returns. A call's `timeout=None` means the rank's own.
+    """
+
+    _native: _native.Attention
+
+    def __init__(
+        self,
+        group: Group,
+        rank: int,
+        socket: SocketPath = None,
+        device: str | torch.device = "cpu",
+        timeout: float = 30.0,
+    ) -> None:
+        super().__init__(group, rank, device)
+        self._native = _native.Attention(group._to_native(), rank, os.fspath(socket or ""), timeout)
+
+    def dispatch(
+        self,
+        x: TensorLike,
+        topk_ids: TensorLike,
+        topk_weights: TensorLike,
+        stage: int = 0,
+        layer: int = 0,
+        scales: TensorLike | None = None,
+    ) -> Handle:
+        """Sends each token to its experts; id -1 is none. With `scales`, `x` is quantised already."""
+        scales = None if scales is None else readable(scales)
+        return self._native.dispatch(readable(x), readable(topk_ids), readable(topk_weights), stage, layer, scales)
+
+    def combine(
+        self,
+        handle: Handle | None = None,
+        out: TensorLike | None = None,
+        timeout: float | None = None,
+        *,
+        stage: int | None = None,
+    ) -> torch.Tensor:
+        """Returns each token's weighted sum of expert outputs, as [tokens, hidden]."""
+        result = self._native.combine(self._request(handle, stage), _tensors.writable(out), timeout)
+        return as_torch(result if out is None else out)
+
+    def send(
+        self, tensors: Iterable[TensorLike], stage: int = 0, layer: int = 0, to: Iterable[int] | None = None
+    ) -> Handle:
+        """Sends up to 8 tensors to every FFN rank, or to those in `to`."""
+        return self._native.send(_tensors.all_readable(tensors), stage, layer, None if to is None else list(to))
+
+    def wait(
+        self,
+        handle: Handle | None = None,
+        out: OutByRank | None = None,
+        timeout: float | None = None,
+        *,
+        stage: int | None = None,
+        copy: bool = True,
+    ) -> TensorsByRank:
+        """Returns each FFN rank's reply to `send`.
+
+        With `copy=False` the tensors are borrowed until the stage's next request. They lie in read-only memory, so
+        writing to one ends the process.
+        """
+        replies = self._native.wait(self._request(handle, stage), _tensors.writable_by_rank(out), copy, timeout)
+        return _tensors.received(replies, out)
+
+    def reserve(self, specs: Iterable[Spec], stage: int = 0) -> list[torch.Tensor]:
+        """Returns a tensor in the stage's block for each (shape, dtype). Passing them to `send` copies nothing.
+
+        They may be filled and sent again and again, but not written while their request is open.
+        """
+        return [as_torch(capsule) for capsule in self._native.reserve(_tensors.likes(specs), stage)]
+
+    def cancel(self, handle: Handle) -> None:
+        """Gives a request up, which frees its stage."""
+        self._native.cancel(handle)
+
+    def _request(self, handle: Handle | None, stage: int | None) -> Handle:
+        if handle is None:
+            return self._native.open_request(stage or 0)
+        if stage is not None and stage != handle.stage:
+            raise InvalidArgument(f"the handle is for stage {handle.stage}, not {stage}")
+        return handle

@@ -1,0 +1,143 @@
+import math
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import torch
+
+from . import _native, _tensors
+from ._errors import InvalidArgument
+from ._group import Group
+from ._rank import Rank, SocketPath
+from ._tensors import OutByRank, Spec, TensorLike, TensorsByRank, as_torch, writable
+
+BatchOut: TypeAlias = TensorLike | tuple[TensorLike, TensorLike | None] | OutByRank | None
+
+
+class Batch:
+    """Requests of one kind and layer, at most one per sender.
+
+    A routed batch has `tokens`: rows, expert by expert, and within an expert by sender and then token. `scales` has
+    their fp8 scales, or is None. A dense batch has `tensors`, by sender.
+    """
+
+    tokens: torch.Tensor
+    scales: torch.Tensor | None
+    tensors: TensorsByRank
+
+    def __init__(self, native: _native.Batch, out: BatchOut, copy: bool) -> None:
+        self._native = native
+        self.layer = native.layer
+        self.kind: Literal["routed", "dense"] = "routed" if native.routed else "dense"
+        if native.routed and not isinstance(out, Mapping):
+            self._gather(*(out if isinstance(out, tuple) else (out, None)))
+        elif not native.routed and (out is None or isinstance(out, Mapping)):
+            self.tensors = _tensors.received(native.tensors(_tensors.writable_by_rank(out), copy), out)
+        else:
+            raise InvalidArgument(f"out does not suit a {self.kind} batch")
+
+    def _gather(self, tokens_out: TensorLike | None, scales_out: TensorLike | None) -> None:
+        tokens, scales = self._native.gather(writable(tokens_out), writable(scales_out))
+        self.tokens = as_torch(tokens) if tokens_out is None else as_torch(tokens_out)[: self._native.rows]
+        if scales_out is not None:
+            self.scales = as_torch(scales_out)[: self._native.rows]
+        else:
+            self.scales = None if scales is None else as_torch(scales)
+
+    @cached_property
+    def senders(self) -> list[int]:
+        """The attention ranks, in order."""
+        return [sender for sender, _, _ in self._native.requests()]
+
+    @cached_property
+    def stages(self) -> list[int]:
+        """The stage of each sender's request."""
+        return [stage for _, stage, _ in self._native.requests()]
+
+    @cached_property
+    def experts(self) -> torch.Tensor:
+        """Each local expert's id."""
+        return as_torch(self._native.experts())
+
+    @cached_property
+    def offsets(self) -> torch.Tensor:
+        """Each local expert's first row."""
+        return as_torch(self._native.offsets())
+
+    @cached_property
+    def counts(self) -> torch.Tensor:
+        """Each local expert's number of rows."""
+        return as_torch(self._native.counts())
+
+
+class Ffn(Rank):
+    """An FFN rank. Attaching does not wait for peers.
+
+    `max_batch_rows` caps a routed batch, not counting padding. `linger` is how many seconds a batch that is formed on
+    arrival waits for the other live senders.
+    """
+
+    _native: _native.Ffn
+
+    def __init__(
+        self,
+        group: Group,
+        rank: int,
+        socket: SocketPath = None,
+        device: str | torch.device = "cpu",
+        timeout: float = math.inf,
+        *,
+        max_batch_rows: int | None = None,
+        linger: float = 20e-6,
+    ) -> None:
+        super().__init__(group, rank, device)
+        self._native = _native.Ffn(group._to_native(), rank, os.fspath(socket or ""), timeout, max_batch_rows, linger)
+
+    def receive(
+        self,
+        stage: int | None = None,
+        senders: Iterable[int] | None = None,
+        layout: Literal["contiguous"] = "contiguous",
+        align: int = 1,
+        out: BatchOut = None,
+        timeout: float | None = None,
+        *,
+        copy: bool = True,
+    ) -> Batch:
+        """Returns the next batch: on arrival, or with `stage`, once every live sender (or each of `senders`) has sent.
+
+        Each expert's rows start at a multiple of `align`. `out` is a tensor or (tokens, scales) with enough rows for a
+        routed batch, and a dict like `Batch.tensors` for a dense one. With `copy=False` dense tensors are borrowed
+        until the batch is answered. They lie in read-only memory, so writing to one ends the process.
+        """
+        if layout != "contiguous":
+            raise InvalidArgument(f"layout is {layout!r}; this version has only 'contiguous'")
+        batch = self._native.receive(stage, None if senders is None else list(senders), align, timeout)
+        try:
+            return Batch(batch, out, copy)
+        except BaseException:
+            self._native.put_back(batch)
+            raise
+
+    def respond(self, batch: Batch, y: TensorLike | Mapping[int, Iterable[TensorLike]]) -> None:
+        """Answers a routed batch with a row per row of `batch.tokens`, and a dense one with tensors for each sender."""
+        if isinstance(y, torch.Tensor) or not isinstance(y, Mapping):
+            self._native.respond_routed(batch._native, _tensors.readable(y))
+        else:
+            self._native.respond_dense(batch._native, {rank: _tensors.all_readable(ts) for rank, ts in y.items()})
+
+    def fail(self, batch: Batch, reason: str) -> None:
+        """Answers with a `RemoteError` that holds the first 576 bytes of `reason`."""
+        self._native.fail(batch._native, reason)
+
+    def reserve(self, batch: Batch, sender: int, specs: Iterable[Spec]) -> list[torch.Tensor]:
+        """Returns a tensor in the reply block for each (shape, dtype). Passing them to `respond` copies nothing.
+
+        They must not be written after that.
+        """
+        return [as_torch(capsule) for capsule in self._native.reserve(batch._native, sender, _tensors.likes(specs))]
+
+    def pending(self) -> list[tuple[int, int, int]]:
+        """(sender, stage, layer) of each open request that this rank has not answered."""
+        return self._native.pending()

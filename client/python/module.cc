@@ -1,0 +1,306 @@
+// afdlink._native: the C++ API on DLPack capsules. The package's Python files give it its public form.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "afdlink/client/afdlink.h"
+#include "arrays.h"
+
+namespace afdlink::python {
+namespace {
+
+using nb::literals::operator""_a;
+using Limit = std::optional<double>;
+using Ranks = std::optional<std::vector<int64_t>>;
+using OutputsByRank = std::optional<std::map<int, std::vector<Output>>>;
+using KeptByRank = std::vector<std::pair<int, std::vector<Kept>>>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// A number that is out of range is the caller's error, not a TypeError.
+int narrow(const char* what, int64_t value) {
+  check_range(what, value, INT_MIN, INT_MAX);
+  return static_cast<int>(value);
+}
+
+std::vector<int> narrow(const char* what, const std::vector<int64_t>& values) {
+  std::vector<int> narrowed(values.size());
+  std::ranges::transform(values, narrowed.begin(), [&](int64_t value) { return narrow(what, value); });
+  return narrowed;
+}
+
+TimeLimit limit(Limit seconds) { return seconds ? TimeLimit(*seconds) : std::nullopt; }
+
+template <typename Function>
+auto without_gil(Function&& function) {
+  const nb::gil_scoped_release release;
+  return function();
+}
+
+RankOptions rank_options(const std::string& socket, Limit timeout) {
+  // Only the main thread runs signal handlers.
+  const auto main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  return {socket, limit(timeout), [main_thread] {
+            if (PyThread_get_thread_ident() != main_thread) return;
+            const nb::gil_scoped_acquire gil;
+            if (PyErr_CheckSignals() != 0) throw nb::python_error();
+          }};
+}
+
+std::vector<Tensor> tensors_of(const std::vector<Input>& arrays) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(arrays.size());
+  for (const Input& array : arrays) tensors.push_back(tensor_of(array));
+  return tensors;
+}
+
+// Each is (a tensor of the dtype, the shape).
+using Likes = std::vector<std::tuple<Input, std::vector<int64_t>>>;
+
+std::vector<Tensor> tensors_like(const Likes& likes) {
+  std::vector<Tensor> tensors;
+  for (const auto& [sample, shape] : likes) tensors.push_back({nullptr, tensor_of(sample).dtype, Shape(shape)});
+  return tensors;
+}
+
+nb::list lend(std::span<const MutableTensor> tensors, const std::shared_ptr<const void>& owner) {
+  nb::list capsules;
+  for (const MutableTensor& tensor : tensors) capsules.append(to_capsule({tensor, owner}));
+  return capsules;
+}
+
+// Copies dense tensors into `out`, and returns nothing; or borrows them from a `lender`; or copies them to new memory.
+KeptByRank keep(std::span<const RankTensors> all, const OutputsByRank& out, const std::shared_ptr<const void>& lender) {
+  KeptByRank kept;
+  for (const auto& [rank, tensors] : all) {
+    if (out) {
+      const auto targets = out->find(rank);
+      if (targets == out->end() || targets->second.size() != tensors.size()) {
+        throw InvalidArgument("out needs {} tensors for rank {}", tensors.size(), rank);
+      }
+      for (size_t i = 0; i < tensors.size(); ++i) copy_into(tensor_of(targets->second[i]), tensors[i]);
+    }
+    auto& own = kept.emplace_back(rank, std::vector<Kept>()).second;
+    for (const Tensor& tensor : tensors.first(out ? 0 : tensors.size())) {
+      own.push_back(lender ? borrow(tensor, lender) : copy_of(tensor));
+    }
+  }
+  return kept;
+}
+
+nb::dict to_dict(KeptByRank all) {
+  nb::dict by_rank;
+  for (auto& [rank, tensors] : all) {
+    nb::list capsules;
+    for (Kept& tensor : tensors) capsules.append(to_capsule(std::move(tensor)));
+    by_rank[nb::int_(rank)] = capsules;
+  }
+  return by_rank;
+}
+
+void bind_errors() {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    constexpr std::array kNames{"InvalidArgument", "Timeout", "PeerLost", "RemoteError", "SpecMismatch", "Unavailable"};
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      const nb::object type = nb::module_::import_("afdlink._errors").attr(kNames.at(static_cast<size_t>(error.code())));
+      const std::string_view text = error.what();  // A peer's reason may have been cut inside a character.
+      PyErr_SetObject(type.ptr(), nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")).ptr());
+    }
+  });
+}
+
+void bind_group(nb::module_& module) {
+  nb::class_<Moe>(module, "Moe")
+      .def("__init__", [](Moe* self, int64_t experts, int64_t topk, const std::string& wire,
+                          const std::vector<std::vector<int64_t>>& placement, const std::string& activation) {
+        Moe moe{narrow("experts", experts), narrow("topk", topk), parse_wire(wire), {}, activation};
+        for (const auto& ids : placement) moe.placement.push_back(narrow("an expert id in placement", ids));
+        new (self) Moe(std::move(moe));
+      });
+
+  nb::class_<Group>(module, "Group")
+      .def(
+          "__init__",
+          [](Group* self, const std::string& name, int64_t attention_ranks, int64_t ffn_ranks, int64_t hidden,
+             int64_t max_tokens, int64_t stages, const std::string& dtype, const std::optional<Moe>& moe,
+             std::optional<int64_t> request_bytes, std::optional<int64_t> reply_bytes) {
+            check_range("request_bytes", request_bytes.value_or(0), 0, kMaxOutboxBytes);
+            check_range("reply_bytes", reply_bytes.value_or(0), 0, kMaxOutboxBytes);
+            new (self) Group(resolved({name, narrow("attention_ranks", attention_ranks), narrow("ffn_ranks", ffn_ranks),
+                                       narrow("hidden", hidden), narrow("max_tokens", max_tokens), narrow("stages", stages),
+                                       parse_float(dtype), moe, request_bytes, reply_bytes}));
+          },
+          "name"_a, "attention_ranks"_a, "ffn_ranks"_a, "hidden"_a, "max_tokens"_a, "stages"_a, "dtype"_a, "moe"_a.none(),
+          "request_bytes"_a.none(), "reply_bytes"_a.none())
+      .def("experts",
+           [](const Group& self, int64_t rank) {
+             check_range("the FFN rank", rank, 0, self.ffn_ranks - 1);
+             return self.moe ? self.moe->placement[rank] : std::vector<int>();
+           })
+      .def("capacity", [](const Group& self, int64_t rank, int64_t align) {
+        return capacity(self, narrow("the FFN rank", rank), narrow("align", align));
+      });
+}
+
+template <typename Role>
+nb::class_<Role> bind_rank(nb::module_& module, const char* name) {
+  return nb::class_<Role>(module, name)
+      .def(
+          "wait_ready", [](Role& self, Limit timeout) { self.wait_ready(limit(timeout)); }, "timeout"_a.none(), WithoutGil())
+      .def("check", &Role::check)
+      .def("close", &Role::close, WithoutGil());
+}
+
+nb::object combine(Attention& self, const Handle& handle, const std::optional<Output>& out, Limit timeout) {
+  const Group& group = self.group();
+  Kept result = out ? Kept{tensor_of(*out)} : allocate(dtype_of(group.dtype), {handle.tokens, group.hidden});
+  without_gil([&] { self.combine(handle, result.tensor, limit(timeout)); });
+  return out ? nb::none() : to_capsule(std::move(result));
+}
+
+nb::dict wait(Attention& self, const Handle& handle, const OutputsByRank& out, bool copy, Limit timeout) {
+  KeptByRank kept;
+  const auto consume = [&](Attention::Replies replies) {
+    kept = keep(replies, out, copy ? nullptr : self.pin_replies(handle.stage));
+  };
+  without_gil([&] { self.wait(handle, consume, limit(timeout)); });
+  return to_dict(std::move(kept));
+}
+
+void bind_attention(nb::module_& module) {
+  nb::class_<Handle>(module, "Handle", "Names one request.").def_ro("stage", &Handle::stage).def_ro("layer", &Handle::layer);
+
+  bind_rank<Attention>(module, "Attention")
+      .def("__init__",
+           [](Attention* self, const Group& group, int64_t rank, const std::string& socket, double timeout) {
+             const RankOptions options = rank_options(socket, timeout);
+             without_gil([&] { new (self) Attention(group, narrow("the rank", rank), options); });
+           })
+      .def(
+          "dispatch",
+          [](Attention& self, const Input& x, const Input& ids, const Input& weights, int64_t stage, int64_t layer,
+             const std::optional<Input>& scales) {
+            return self.dispatch(tensor_of(x), tensor_of(ids), tensor_of(weights),
+                                 {narrow("stage", stage), narrow("layer", layer),
+                                  scales ? std::optional(tensor_of(*scales)) : std::nullopt});
+          },
+          "x"_a, "ids"_a, "weights"_a, "stage"_a, "layer"_a, "scales"_a.none(), WithoutGil())
+      .def("combine", combine, "handle"_a, "out"_a.noconvert().none(), "timeout"_a.none())
+      .def(
+          "send",
+          [](Attention& self, const std::vector<Input>& tensors, int64_t stage, int64_t layer, const Ranks& to) {
+            const std::vector<int> ranks = to ? narrow("a rank in `to`", *to) : std::vector<int>();
+            return self.send(tensors_of(tensors), {narrow("stage", stage), narrow("layer", layer),
+                                                   to ? std::optional(std::span(ranks)) : std::nullopt});
+          },
+          "tensors"_a, "stage"_a, "layer"_a, "to"_a.none(), WithoutGil())
+      .def("wait", wait, "handle"_a, "out"_a.noconvert().none(), "copy"_a, "timeout"_a.none())
+      .def("reserve",
+           [](const std::shared_ptr<Attention>& self, const Likes& likes, int64_t stage) {
+             return lend(self->reserve(tensors_like(likes), narrow("stage", stage)), self);
+           })
+      .def("open_request", [](const Attention& self, int64_t stage) { return self.open_request(narrow("stage", stage)); })
+      .def("cancel", &Attention::cancel, WithoutGil());
+}
+
+// Returns the capsules of (tokens, scales), or None for what went into the caller's own.
+nb::tuple gather(Batch& self, const std::optional<Output>& tokens_out, const std::optional<Output>& scales_out) {
+  const auto place = [](const Tensor& like, const std::optional<Output>& out) {
+    return out ? Kept{tensor_of(*out)} : allocate(like.dtype, like.shape);
+  };
+  const Kept tokens = place(self.tokens(), tokens_out);
+  std::optional<Kept> scales;
+  if (self.scales() || scales_out) scales = place(self.scales().value_or(MutableTensor{}), scales_out);
+  without_gil([&] { self.gather(tokens.tensor, scales ? std::optional(scales->tensor) : std::nullopt); });
+  return nb::make_tuple(tokens_out ? nb::none() : to_capsule(tokens), scales && !scales_out ? to_capsule(*scales) : nb::none());
+}
+
+template <typename Integer>
+nb::object integers(std::span<const Integer> values) {
+  Kept kept = allocate(kInt64, {std::ssize(values)});
+  std::ranges::copy(values, static_cast<int64_t*>(kept.tensor.data));
+  return to_capsule(std::move(kept));
+}
+
+nb::list to_list(std::span<const OpenRequest> requests) {
+  nb::list list;
+  for (const auto& [sender, stage, layer] : requests) list.append(nb::make_tuple(sender, stage, layer));
+  return list;
+}
+
+void bind_batch(nb::module_& module) {
+  nb::class_<Batch>(module, "Batch")
+      .def_prop_ro("routed", &Batch::routed)
+      .def_prop_ro("layer", &Batch::layer)
+      .def_prop_ro("rows", &Batch::rows)
+      .def("requests", [](const Batch& self) { return to_list(self.requests()); })
+      .def("experts", [](const Batch& self) { return integers(self.experts()); })
+      .def("offsets", [](const Batch& self) { return integers(self.offsets()); })
+      .def("counts", [](const Batch& self) { return integers(self.counts()); })
+      .def("gather", gather, "tokens"_a.noconvert().none(), "scales"_a.noconvert().none())
+      .def(
+          "tensors",
+          [](const Batch& self, const OutputsByRank& out, bool copy) {
+            return to_dict(without_gil([&] { return keep(self.tensors(), out, copy ? nullptr : self.pin_tensors()); }));
+          },
+          "out"_a.noconvert().none(), "copy"_a);
+}
+
+void respond_dense(Ffn& self, Batch& batch, const std::map<int, std::vector<Input>>& replies) {
+  std::vector<std::vector<Tensor>> tensors;
+  std::vector<RankTensors> by_sender;
+  by_sender.reserve(replies.size());
+  for (const auto& [sender, arrays] : replies) by_sender.push_back({sender, tensors.emplace_back(tensors_of(arrays))});
+  self.respond(batch, by_sender);
+}
+
+void bind_ffn(nb::module_& module) {
+  bind_rank<Ffn>(module, "Ffn")
+      .def(
+          "__init__",
+          [](Ffn* self, const Group& group, int64_t rank, const std::string& socket, double timeout,
+             std::optional<int64_t> max_batch_rows, double linger) {
+            check_range("max_batch_rows", max_batch_rows.value_or(0), 0, INT64_MAX);
+            const FfnOptions options{rank_options(socket, timeout), max_batch_rows, Seconds(linger)};
+            without_gil([&] { new (self) Ffn(group, narrow("the rank", rank), options); });
+          },
+          "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a)
+      .def(
+          "receive",
+          [](Ffn& self, std::optional<int64_t> stage, const Ranks& senders, int64_t align, Limit timeout) {
+            const std::vector<int> ranks = senders ? narrow("a rank in senders", *senders) : std::vector<int>();
+            return self.receive({.stage = stage ? std::optional(narrow("stage", *stage)) : std::nullopt,
+                                 .senders = senders ? std::optional(std::span(ranks)) : std::nullopt,
+                                 .align = narrow("align", align),
+                                 .gather = false,
+                                 .timeout = limit(timeout)});
+          },
+          "stage"_a.none(), "senders"_a.none(), "align"_a, "timeout"_a.none(), WithoutGil())
+      .def(
+          "respond_routed", [](Ffn& self, Batch& batch, const Input& y) { self.respond(batch, tensor_of(y)); }, WithoutGil())
+      .def("respond_dense", respond_dense, WithoutGil())
+      .def("fail", [](Ffn& self, Batch& batch, const std::string& reason) { self.fail(batch, reason); })
+      .def("put_back", &Ffn::put_back)
+      .def("reserve",
+           [](Ffn& self, const std::shared_ptr<Batch>& batch, int64_t sender, const Likes& likes) {
+             return lend(self.reserve(*batch, narrow("the sender", sender), tensors_like(likes)), batch);
+           })
+      .def("pending", [](const Ffn& self) { return to_list(self.pending()); });
+}
+
+}  // namespace
+}  // namespace afdlink::python
+
+NB_MODULE(_native, module) {
+  using namespace afdlink::python;  // NOLINT(google-build-using-namespace)
+  nb::set_leak_warnings(false);     // A daemon thread may hold a rank when the interpreter exits.
+  bind_errors();
+  bind_group(module);
+  bind_attention(module);
+  bind_batch(module);
+  bind_ffn(module);
+}

@@ -1,0 +1,15 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+pkg_check_modules(ucx REQUIRED IMPORTED_TARGET ucx)
+
+# All of them are built for this machine, as a user's own loops would be. afdlink's libraries are not.
+function(afdlink_benchmark name)
+  add_executable(bench_${name} ${name}.cc)
+  target_compile_options(bench_${name} PRIVATE -O3 -march=native -ffp-contract=fast)
+  target_link_libraries(bench_${name} PRIVATE afdlink::cli ${ARGN})
+endfunction()
+
+afdlink_benchmark(afdlink)
+afdlink_benchmark(floor)
+afdlink_benchmark(mpi MPI::MPI_CXX)
+afdlink_benchmark(ucx PkgConfig::ucx)
