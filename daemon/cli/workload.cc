@@ -118,8 +118,9 @@ std::vector<std::byte> expected_result(const Group& group, int attention_rank, i
       reference::quantise(input, quantised.data(), scales.data());
       reference::dequantise(quantised.data(), scales.data(), input);
     }
-    std::ranges::fill(total, 0);
-    for (const auto& [ffn, picks] : assign(tokens, token, attention_rank, holders)) {
+    const Assignment assignment = assign(tokens, token, attention_rank, holders);
+    std::ranges::fill(total, assignment.empty() ? 0.0F : -0.0F);  // The first reply is kept as it is, even a -0.
+    for (const auto& [ffn, picks] : assignment) {
       std::ranges::fill(reply, 0);
       for (const auto& [expert, weight] : picks) {
         apply_expert(expert, layer, layout.dtype, input, row.data());

@@ -11,6 +11,9 @@
 namespace afdlink::kernels {
 namespace {
 
+// A batch this large would not stay in a last-level cache until its experts read it.
+constexpr uint64_t kStreamingBytes = 16 << 20;
+
 int64_t id_at(const Routing& routing, uint64_t index) {
   return routing.wide_ids ? static_cast<const int64_t*>(routing.ids)[index]
                           : static_cast<const int32_t*>(routing.ids)[index];
@@ -120,27 +123,38 @@ void assign_rows(std::span<Selection* const> selections, uint64_t align, Rows& r
 
 void permute(const RoutedLayout& layout, std::span<Selection* const> selections, const Rows& rows, std::byte* tokens,
              float* scales) {
+  const bool streaming = rows.total * layout.value_bytes() >= kStreamingBytes;
   for (const Selection* selection : selections) {
     const Selection::Pick* picks = selection->picks().data();
     for (const Selection::Token& token : selection->tokens()) {
       const std::byte* row = selection->rows() + token.index * layout.row_stride();
       for (const Selection::Pick& pick : std::span(picks, token.picks)) {
-        std::memcpy(tokens + pick.row * layout.value_bytes(), row, layout.value_bytes());
+        std::byte* target = tokens + pick.row * layout.value_bytes();
+        if (streaming) {
+          stream_row(row, layout.value_bytes(), target);
+        } else {
+          std::memcpy(target, row, layout.value_bytes());
+        }
         std::copy_n(reinterpret_cast<const float*>(row + layout.scales_offset()), layout.scale_count(),
                     scales + pick.row * layout.scale_count());
       }
       picks += token.picks;
     }
   }
+  if (streaming) finish_streaming();
   fill_padding(layout, rows, tokens, scales);
 }
 
 void reduce(const RoutedLayout& layout, const Selection& selection, const std::byte* y, std::byte* block) {
   std::array<Term, kMaxTopk> terms;
-  const Selection::Pick* pick = selection.picks().data();
+  const auto row_of = [&](const Selection::Pick& pick) { return y + pick.row * layout.plain_row_bytes(); };
+  std::span<const Selection::Pick> picks = selection.picks();
   for (const Selection::Token& token : selection.tokens()) {
-    for (uint32_t k = 0; k < token.picks; ++k, ++pick) terms[k] = {y + pick->row * layout.plain_row_bytes(), pick->weight};
-    sum_rows(layout.dtype, std::span(terms).first(token.picks), layout.hidden, block);
+    for (size_t k = 0; k < token.picks; ++k) {
+      terms[k] = {row_of(picks[k]), picks[k].weight, row_of(picks[std::min(k + token.picks, picks.size() - 1)])};
+    }
+    picks = picks.subspan(token.picks);
+    sum_rows(layout.dtype, 0.0F, std::span(terms).first(token.picks), layout.hidden, block);
     block += layout.plain_row_bytes();
   }
 }
@@ -154,10 +168,16 @@ void combine(const RoutedLayout& layout, std::span<const uint64_t> row_readers,
     size_t count = 0;
     for (; readers != 0; readers &= readers - 1) {
       const std::byte*& row = next_rows[std::countr_zero(readers)];
-      terms[count++] = {row, 1.0F};
+      terms[count++] = {row, 1.0F, row + layout.plain_row_bytes()};
       row += layout.plain_row_bytes();
     }
-    sum_rows(layout.dtype, std::span(terms).first(count), layout.hidden, out);
+    if (count == 0) {
+      std::memset(out, 0, layout.plain_row_bytes());
+    } else if (count == 1) {
+      std::memcpy(out, terms[0].row, layout.plain_row_bytes());
+    } else {
+      sum_rows(layout.dtype, -0.0F, std::span(terms).first(count), layout.hidden, out);  // -0 + x is x, even for -0.
+    }
     out += layout.plain_row_bytes();
   }
 }
