@@ -10,6 +10,17 @@ struct TensorWord {
   uint32_t dims;
 };
 
+// From back to front: the caller has most likely just written the end, which is still in cache, and the reader will start
+// at the front.
+void copy_in(std::byte* target, const void* source, uint64_t bytes) {
+  constexpr uint64_t kPiece = 256 << 10;
+  for (uint64_t end = bytes; end != 0;) {
+    const uint64_t start = (end - 1) / kPiece * kPiece;
+    std::memcpy(target + start, static_cast<const std::byte*>(source) + start, end - start);
+    end = start;
+  }
+}
+
 }  // namespace
 
 DensePlan::DensePlan(std::span<const Tensor> tensors, std::byte* block, uint64_t room, const char* room_name)
@@ -50,7 +61,7 @@ void DensePlan::write(Header& header) const {
   uint64_t end = 0;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const Tensor& tensor = tensors_[i];
-    if (bytes_[i] != 0 && tensor.data != block_ + offsets_[i]) std::memcpy(block_ + offsets_[i], tensor.data, bytes_[i]);
+    if (tensor.data != block_ + offsets_[i]) copy_in(block_ + offsets_[i], tensor.data, bytes_[i]);
     end = offsets_[i] + bytes_[i];
     header.detail[words++] = std::bit_cast<uint64_t>(TensorWord{tensor.dtype, static_cast<uint32_t>(tensor.shape.size())});
     for (const int64_t dim : tensor.shape.dims()) header.detail[words++] = dim;
