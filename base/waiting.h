@@ -20,7 +20,7 @@ class Pacer {
   static constexpr Nanos kSlowYield = 1ms;     // Only a CPU-bound neighbour keeps the core for this long.
   static constexpr Nanos kMinCrowded = 2ms;    // How long it then sleeps instead of yielding. Doubles while that lasts,
   static constexpr Nanos kMaxCrowded = 256ms;  // up to this.
-  static constexpr int kYieldsPerCensus = 64;
+  static constexpr int kYieldsPerCensus = 1024;  // The kernel may pass a runnable neighbour over many times in a row.
 
   Step next(Nanos waiting_since, Nanos time) const;
 

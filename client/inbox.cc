@@ -84,11 +84,12 @@ void Inbox::form(BatchState& batch, const ReceiveOptions& options) {
   }
 }
 
-bool Inbox::read_open(const PeerView& sender, int stage, Header& header) const {
+bool Inbox::read_open(const PeerView& sender, int stage, uint64_t last_taken, Header& header) const {
   const HeaderSlot& slot = sender.blocks->slot(stage);
+  // Asking whether it is closed costs a cache miss, and a sender that we are following does not finish without us.
   return slot.read(header) != 0 && (header.kind == Kind::kRouted || header.kind == Kind::kDense) &&
          header.incarnation == sender.incarnation && (header.ranks & bit(rank_.rank())) != 0 &&
-         !slot.is_closed(header.sequence);
+         (ticket(header) == last_taken + 1 || !slot.is_closed(header.sequence));
 }
 
 void Inbox::scan(BatchState& batch, const ReceiveOptions& options) {
@@ -105,7 +106,7 @@ void Inbox::scan(BatchState& batch, const ReceiveOptions& options) {
       const uint64_t taken = slot.taken.load();
       const uint64_t sequence = peer.blocks->slot(stage).sequence();
       if (sequence == 0 || peer.incarnation + sequence == taken) continue;
-      if (slot.held.load() || !read_open(peer, stage, header) || ticket(header) == taken) continue;
+      if (slot.held.load() || !read_open(peer, stage, taken, header) || ticket(header) == taken) continue;
       const Nanos due = slot.passed_over.load() == ticket(header) ? slot.due.load() : kNever;
       batch.candidates.push_back({{sender, stage, header.layer}, header.kind, ticket(header), Nanos(header.posted_ns), due});
     }
@@ -170,8 +171,9 @@ bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) 
   taken.stage = stage;
   taken.holds_reply_block = true;
 
-  const bool open = slot.taken.load() != candidate.ticket && slot.view_version <= batch.view->version &&
-                    read_open(batch.view->peers[sender], stage, taken.header) && ticket(taken.header) == candidate.ticket;
+  const uint64_t last_taken = slot.taken.load();
+  const bool open = last_taken != candidate.ticket && slot.view_version <= batch.view->version &&
+                    read_open(batch.view->peers[sender], stage, last_taken, taken.header) && ticket(taken.header) == candidate.ticket;
   const bool valid = open && parse(batch, sender, taken);
   const uint64_t own_rows = valid && batch.kind == Kind::kRouted ? taken.selection.picks().size() : 0;
   const bool fits = own_rows <= max_batch_rows_ - rows;
@@ -225,7 +227,8 @@ std::vector<OpenRequest> Inbox::pending() {
   for (int sender = 0; sender < rank_.peers(); ++sender) {
     const PeerView& peer = view->peers[sender];
     for (int stage = 0; stage < rank_.group().stages && peer.presence == Presence::kLive; ++stage) {
-      if (read_open(peer, stage, header) && slot_of(sender, stage).answered.load() != ticket(header)) {
+      const Slot& slot = slot_of(sender, stage);
+      if (read_open(peer, stage, slot.taken.load(), header) && slot.answered.load() != ticket(header)) {
         open.push_back({sender, stage, header.layer});
       }
     }

@@ -43,7 +43,7 @@ class Inbox {
   uint64_t block_of(int sender, int stage) const { return first_block(rank_.group(), Role::kFfn, sender) + stage; }
   Slot& slot_of(int sender, int stage) { return slots_[block_of(sender, stage)]; }
 
-  bool read_open(const PeerView& sender, int stage, Header& header) const;
+  bool read_open(const PeerView& sender, int stage, uint64_t last_taken, Header& header) const;
   void scan(BatchState& batch, const ReceiveOptions& options);
   Nanos due_time(BatchState& batch, const ReceiveOptions& options) const;
   [[noreturn]] void time_out(const BatchState& batch, const ReceiveOptions& options, Nanos timeout) const;

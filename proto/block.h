@@ -57,7 +57,8 @@ class alignas(128) HeaderSlot {
     for (size_t i = 0, used = header.used_words(); i < used; ++i) {
       uint64_t word = 0;
       std::memcpy(&word, source + i * sizeof word, sizeof word);
-      words_[i].store(word, std::memory_order_release);
+      // Shapes seldom change, and left alone they stay in the readers' caches.
+      if (words_[i].load(std::memory_order_relaxed) != word) words_[i].store(word, std::memory_order_release);
     }
     version_.store(writing + 1, std::memory_order_release);
   }
@@ -90,10 +91,10 @@ class alignas(128) HeaderSlot {
   }
 
   std::atomic<uint64_t> version_;  // Odd while the header is being written.
-  std::atomic<uint64_t> closed_;
   std::array<std::atomic<uint64_t>, sizeof(Header) / 8> words_;
+  alignas(128) std::atomic<uint64_t> closed_;  // Apart, so that closing does not disturb those who poll.
 };
-static_assert(sizeof(HeaderSlot) == 640);
+static_assert(sizeof(HeaderSlot) == 768);
 
 // The start of a control area. Only its owner writes it.
 struct ControlHead {

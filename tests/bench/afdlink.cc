@@ -5,15 +5,15 @@
 namespace afdlink::bench {
 namespace {
 
-// Both sides write straight into their blocks, or into memory of their own that is then copied in. Both borrow what they
+// Each side writes straight into its block, or into memory of its own that is then copied in. Both borrow what they
 // receive.
-void dense(const Run& run, bool in_place) {
+void dense(const Run& run, bool request_in_place, bool reply_in_place) {
   const Group group{.name = "bench", .hidden = run.hidden, .max_tokens = run.tokens, .stages = 1};
   const auto attention = [&] {
     Attention rank(group, 0, {.socket = run.arguments.at(3)});
     const Mapping own = buffer(run.request_bytes);
     MutableTensor request{own.data(), kFp8E4m3, {run.tokens, run.hidden}};
-    if (in_place) request = rank.reserve(std::array<Tensor, 1>{request})[0];
+    if (request_in_place) request = rank.reserve(std::array<Tensor, 1>{request})[0];
     const std::array<Tensor, 1> tensors{request};
     rank.wait_ready();
     run.measure([&] {
@@ -28,7 +28,7 @@ void dense(const Run& run, bool in_place) {
     run.repeat([&] {
       Batch batch = rank.receive();
       touch(batch.tensors()[0].tensors[0].data, run.request_bytes);
-      void* data = in_place ? rank.reserve(batch, 0, reply)[0].data : own.data();
+      void* data = reply_in_place ? rank.reserve(batch, 0, reply)[0].data : own.data();
       dirty(data, run.reply_bytes);
       reply[0].data = data;
       rank.respond(batch, std::array{RankTensors{0, reply}});
@@ -73,6 +73,6 @@ int main(int argc, char** argv) {
   if (run.name == "routed") {
     afdlink::bench::routed(run);
   } else {
-    afdlink::bench::dense(run, run.name == "in-place");
+    afdlink::bench::dense(run, run.name == "in-place", run.name != "copy");
   }
 }

@@ -1,7 +1,7 @@
 """Measures afdlink beside its peers and its floors in one run, and prints the tables of docs/performance.md.
 
-Every contestant runs once per round, in turn, so that a slow spell of the machine falls on all of them. A figure is the
-median over the rounds of each round's median. It needs two otherwise idle cores.
+Every contestant runs once per round, in turn, so that a slow spell of the machine falls on all of them. A time is the
+median over the rounds of each round's median, and a ratio the median of each round's ratio. It needs two idle cores.
 """
 
 import argparse
@@ -12,7 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import afdlink
@@ -54,37 +57,35 @@ class Bench:
         return process.stdout.readline().split()[-1], process.pid
 
     def native(self, program, case, *extra, launcher=(), **environment):
-        def run():
-            for tokens in self.args.tokens:
-                command = [*launcher, self.args.bin / f"bench_{program}", case, tokens, self.args.hidden, *extra]
-                yield from figures(command, environment)
-
-        return run
+        command = [*launcher, self.args.bin / f"bench_{program}", case]
+        return lambda tokens: figures([*command, tokens, self.args.hidden, *extra], environment)
 
     def mpi(self, case, flags):
         launcher = ["mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
         return self.native("mpi", case, launcher=launcher + flags)
 
     def python(self, case):
-        tokens = ",".join(map(str, self.args.tokens))
-        script = HERE / "python_ranks.py"
-        return lambda: figures([sys.executable, script, case, self.args.hidden, tokens, self.sockets[0], *self.cpus], {})
+        command = [sys.executable, HERE / "python_ranks.py", case]
+        return lambda tokens: figures([*command, tokens, self.args.hidden, self.sockets[0], *self.cpus], {})
 
     def sections(self):
-        """Title -> (contestants, targets). A target is (label, figure from the contestants' times, check)."""
+        """Title -> (contestants, targets)."""
         here, apart = (self.sockets[0],) * 2, self.sockets
         return {
             "Dense, one node": (
                 {
+                    "Floor: a flag each way": self.native("floor", "flag"),
                     "Floor: in place": self.native("floor", "in-place"),
                     "afdlink, in place": self.native("afdlink", "in-place", *here),
+                    "afdlink, request copied in": self.native("afdlink", "copy-request", *here),
                     "Floor: one copy": self.native("floor", "copy"),
-                    "afdlink, copied in": self.native("afdlink", "copy", *here),
+                    "afdlink, both copied in": self.native("afdlink", "copy", *here),
                     "Open MPI": self.mpi("dense", MPI_SHARED_MEMORY),
                     "UCX": self.native("ucx", "dense", UCX_TLS="sm,self"),
                 },
                 [
-                    speed_up("copied in", "afdlink, copied in", ["Open MPI", "UCX"], lambda _: 2),
+                    speed_up("both copied in", "afdlink, both copied in", ["Open MPI", "UCX"], lambda _: 2),
+                    speed_up("request copied in", "afdlink, request copied in", ["Open MPI", "UCX"], lambda _: 2),
                     speed_up("in place", "afdlink, in place", ["Open MPI", "UCX"], lambda t: 3.5 if t == 128 else 2.5),
                 ],
             ),
@@ -109,10 +110,10 @@ class Bench:
                 {
                     "Floor: bare socket": self.native("floor", "tcp"),
                     "afdlink, in place": self.native("afdlink", "in-place", *apart),
-                    "afdlink, copied in": self.native("afdlink", "copy", *apart),
+                    "afdlink, both copied in": self.native("afdlink", "copy", *apart),
                     "Open MPI": self.mpi("dense", MPI_TCP),
                 },
-                [within_socket("in place"), within_socket("copied in")],
+                [socket_margin("in place"), socket_margin("both copied in")],
             ),
         }
 
@@ -141,32 +142,49 @@ def cpu_seconds(pid):
 
 def figures(command, environment):
     output = subprocess.check_output(list(map(str, command)), text=True, env=os.environ | environment, timeout=600)
-    return [tuple(map(float, line.split())) for line in output.splitlines()]
+    return tuple(map(float, output.split()))
+
+
+@dataclass
+class Target:
+    """A ratio of one round's times, which is at least `wanted(tokens)` if the target is met."""
+
+    label: str
+    ratio: Callable
+    wanted: Callable
 
 
 def speed_up(label, ours, peers, wanted):
-    def cell(times, tokens):
-        ratio = min(times[peer] for peer in peers) / times[ours]
-        return f"{ratio:.2f}x", ratio >= wanted(tokens)
-
-    return f"Speed-up, {label}", cell
+    return Target(f"Speed-up, {label}", lambda times: min(times[peer] for peer in peers) / times[ours], wanted)
 
 
-def within_socket(label):
-    def cell(times, _):
-        ours, floor = times[f"afdlink, {label}"], times["Floor: bare socket"]
-        return f"{ours / floor:.2f}x", ours <= 1.15 * floor + 12
+def socket_margin(label):
+    def ratio(times):
+        return (1.15 * times["Floor: bare socket"] + 12) / times[f"afdlink, {label}"]
 
-    return f"Time over the socket's, {label}", cell
+    return Target(f"1.15 x socket + 12 µs, over {label}", ratio, lambda _: 1)
 
 
-def print_section(title, token_counts, medians, targets):
-    print(f"\n### {title}\n\n| Tokens | " + " | ".join(map(str, token_counts)) + " |\n|---|" + "--:|" * len(token_counts))
-    for name, times in medians.items():
-        print(f"| {name} | " + " | ".join(f"{t:.{2 if t < 10 else 1 if t < 100 else 0}f}" for t in times) + " |")
-    for label, cell in targets:
-        cells = [cell({name: t[i] for name, t in medians.items()}, tokens) for i, tokens in enumerate(token_counts)]
-        print(f"| **{label}** | " + " | ".join(text if met else f"{text} (missed)" for text, met in cells) + " |")
+def print_section(title, rounds_by_tokens, targets):
+    def row(label, cell):
+        medians = {n: [{name: t[0] for name, t in one.items()} for one in rounds] for n, rounds in rounds_by_tokens.items()}
+        print(f"| {label} | " + " | ".join(cell(tokens, rounds) for tokens, rounds in medians.items()) + " |", flush=True)
+
+    def time_of(name, _, rounds):
+        median = statistics.median(times[name] for times in rounds)
+        return f"{median:.{2 if median < 10 else 1 if median < 100 else 0}f}"
+
+    def ratio_of(target, tokens, rounds):
+        median = statistics.median(map(target.ratio, rounds))
+        return f"{median:.2f}" + ("" if median >= target.wanted(tokens) else " (missed)")
+
+    print(f"\n### {title}\n")
+    row("Tokens", lambda tokens, _: str(tokens))
+    print("|---|" + "--:|" * len(rounds_by_tokens))
+    for name in next(iter(rounds_by_tokens.values()))[0]:
+        row(name, partial(time_of, name))
+    for target in targets:
+        row(f"**{target.label}**", partial(ratio_of, target))
 
 
 def main():
@@ -174,7 +192,7 @@ def main():
     parser.add_argument("bin", type=Path, help="the folder with afdlink and the bench_ programs")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 128, 1024])
     parser.add_argument("--hidden", type=int, default=7168)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="run the sections whose titles hold this text")
     parser.add_argument("--json", type=Path, help="also write every round's (median, p99) here")
     args = parser.parse_args()
@@ -189,12 +207,11 @@ def main():
         for title, (contestants, targets) in bench.sections().items():
             if args.only not in title:
                 continue
-            rounds = record[title] = [{name: list(run()) for name, run in contestants.items()} for _ in range(args.rounds)]
-            medians = {
-                name: [statistics.median(one[name][i][0] for one in rounds) for i in range(len(args.tokens))]
-                for name in contestants
+            record[title] = {
+                tokens: [{name: run(tokens) for name, run in contestants.items()} for _ in range(args.rounds)]
+                for tokens in args.tokens
             }
-            print_section(title, args.tokens, medians, targets)
+            print_section(title, record[title], targets)
     if args.json:
         args.json.write_text(json.dumps(record))
 

@@ -31,7 +31,7 @@ class Mailbox {
 
  private:
   static Mapping shared(uint64_t bytes) {
-    bytes = round_up(bytes, kMapAlignment);
+    bytes = round_up(bytes + 1, kMapAlignment);
     return {create_shared_memory("bench", bytes).get(), 0, bytes, Access::kWrite};
   }
   std::atomic<uint64_t>& flag() const { return *reinterpret_cast<std::atomic<uint64_t>*>(flag_.data()); }
@@ -121,7 +121,8 @@ void routed_memcpy(const Run& run) {
 }  // namespace afdlink::bench
 
 int main(int argc, char** argv) {
-  const afdlink::bench::Run run(argc, argv);
+  afdlink::bench::Run run(argc, argv);
+  if (run.name == "flag") run.request_bytes = run.reply_bytes = 0;  // Shows how far apart the two cores are.
   if (run.name == "tcp") {
     afdlink::bench::tcp(run);
   } else if (run.name == "routed") {

@@ -1,7 +1,6 @@
 """The Python contestants: afdlink's package, and PyTorch ops over gloo.
 
-Run as `python_ranks.py CASE HIDDEN TOKENS,... SOCKET CPU CPU`. It prints a median and a 99th percentile in microseconds for each
-token count, on the same terms as harness.h.
+Run as `python_ranks.py CASE TOKENS HIDDEN SOCKET CPU CPU`. It measures and reports as harness.h does.
 """
 
 import os
@@ -139,7 +138,7 @@ def gloo_routed(side, tokens, hidden, _):
 
 
 def main():
-    case, hidden, token_counts, socket, *cpus = sys.argv[1:]
+    case, tokens, hidden, socket, *cpus = sys.argv[1:]
     with tempfile.NamedTemporaryFile(delete=False) as rendezvous:
         child = os.fork()
     side = 0 if child else 1
@@ -148,8 +147,7 @@ def main():
     if case.startswith("gloo"):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", init_method=f"file://{rendezvous.name}", rank=side, world_size=2)
-    for tokens in map(int, token_counts.split(",")):
-        globals()[case](side, tokens, int(hidden), socket)
+    globals()[case](side, int(tokens), int(hidden), socket)
     if case.startswith("gloo"):
         dist.destroy_process_group()
     if child:
