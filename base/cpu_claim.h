@@ -1,7 +1,7 @@
 // Keeps the scheduler and the servers of a node on disjoint cores.
 //
-// A claim is a lock on the core's record in <runtime directory>/cpus. The kernel drops it when the process dies, so there
-// is nothing stale to clean up.
+// A claim is a lock on the core's record in <runtime directory>/cpus. The kernel drops it when the process dies, so
+// there is nothing stale to clean up.
 #pragma once
 
 #include <cstdint>

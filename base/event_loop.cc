@@ -53,7 +53,8 @@ void Watch::when_writable(Callback callback) {
 }
 
 struct Ticker::State : std::enable_shared_from_this<State> {
-  State(asio::io_context& context, Nanos every, Callback call) : timer(context), period(every), callback(std::move(call)) {}
+  State(asio::io_context& context, Nanos every, Callback call)
+      : timer(context), period(every), callback(std::move(call)) {}
 
   void schedule() {
     timer.expires_after(period);

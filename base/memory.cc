@@ -43,7 +43,8 @@ void check_shared_memory(int fd, uint64_t offset, uint64_t bytes) {
 
 Mapping::Mapping(int fd, uint64_t offset, uint64_t bytes, Access access) {
   check_shared_memory(fd, offset, bytes);
-  data_ = map(bytes, access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED | MAP_POPULATE, fd, offset);
+  data_ =
+      map(bytes, access == Access::kWrite ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED | MAP_POPULATE, fd, offset);
   bytes_ = bytes;
 }
 

@@ -88,14 +88,15 @@ std::string local_address(const Fd& socket) {
   socklen_t size = sizeof address;
   checked(::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size), "read a socket's address");
   std::array<char, INET_ADDRSTRLEN> host{};
-  return fmt::format("{}:{}", ::inet_ntop(AF_INET, &address.sin_addr, host.data(), host.size()), ntohs(address.sin_port));
+  return fmt::format("{}:{}", ::inet_ntop(AF_INET, &address.sin_addr, host.data(), host.size()),
+                     ntohs(address.sin_port));
 }
 
 Fd dial_tcp(const std::string& address) { return dial(AF_INET, tcp_address(address), address); }
 
 Fd listen_unix(const std::string& path) {
   const sockaddr_un address = unix_address(path);
-  if (struct stat status {}; ::lstat(path.c_str(), &status) == 0 && S_ISSOCK(status.st_mode)) {
+  if (struct stat status{}; ::lstat(path.c_str(), &status) == 0 && S_ISSOCK(status.st_mode)) {
     const Fd probe = open_socket(AF_UNIX);
     if (connect_to(probe, address)) throw Unavailable("another server listens on {}; choose another --socket", path);
     if (errno == ECONNREFUSED) ::unlink(path.c_str());

@@ -8,8 +8,8 @@
 
 namespace afdlink {
 
-// Throws InvalidArgument unless `address` is HOST:PORT with a host on loopback. Nothing authenticates a peer, so no other
-// address is listened on or dialled.
+// Throws InvalidArgument unless `address` is HOST:PORT with a host on loopback. Nothing authenticates a peer, so no
+// other address is listened on or dialled.
 void check_tcp_address(const std::string& address);
 
 Fd listen_tcp(const std::string& address);  // Port 0 takes any free port.

@@ -78,8 +78,8 @@ struct Bell {
   }
 };
 
-// Where one thread sleeps. It watches its eventfd edge-triggered and never reads it, so any number of Sleepers can share
-// one eventfd without taking each other's wake-ups.
+// Where one thread sleeps. It watches its eventfd edge-triggered and never reads it, so any number of Sleepers can
+// share one eventfd without taking each other's wake-ups.
 class Sleeper {
  public:
   explicit Sleeper(int eventfd);

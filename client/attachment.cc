@@ -21,13 +21,19 @@ Attachment::Attachment(std::string socket, Claim claim, const OwnDescriptors& de
   } catch (const Unavailable& error) {
     throw Unavailable("{}; is a server running? Start one with `afdlink up` or `afdlink server`", error.what());
   }
-  thread_ = std::thread([this] { run(); });
+  background_->thread = std::thread([this] { run(); });
+}
+
+Attachment::~Attachment() {
+  close();
+  if (background_->pid != ::getpid()) std::ignore = background_.release();
 }
 
 void Attachment::close() {
-  std::call_once(closed_, [this] {
+  if (background_->pid != ::getpid()) return;
+  std::call_once(background_->closed, [this] {
     end(ErrorCode::kUnavailable, "it is closed");
-    thread_.join();
+    background_->thread.join();
   });
 }
 
@@ -48,20 +54,21 @@ void Attachment::run() {
   ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
   ::pthread_setname_np(::pthread_self(), "afdlink-rank");
   try {
-    loop_.run();
+    background_->loop.run();
   } catch (const std::exception& error) {
     end(ErrorCode::kUnavailable, error.what());
   }
   // A forked child may hold the socket too, so closing it would not tell the server.
-  if (channel_) ::shutdown(channel_->socket(), SHUT_RDWR);
-  channel_.reset();
+  if (background_->channel) ::shutdown(background_->channel->socket(), SHUT_RDWR);
+  background_->channel.reset();
 }
 
 void Attachment::connect() {
-  channel_.emplace(
-      loop_, dial_unix(socket_), [this](Message& message, std::vector<Fd>& fds) { handle(message, fds); },
+  background_->channel.emplace(
+      background_->loop, dial_unix(socket_), [this](Message& message, std::vector<Fd>& fds) { handle(message, fds); },
       [this](const std::string& reason) { on_disconnect(reason); });
-  channel_->send(claim_, {descriptors_.control.get(), descriptors_.outbox.get(), descriptors_.eventfd.get()});
+  background_->channel->send(claim_,
+                             {descriptors_.control.get(), descriptors_.outbox.get(), descriptors_.eventfd.get()});
 }
 
 void Attachment::handle(Message& message, std::vector<Fd>& descriptors) {
@@ -108,14 +115,14 @@ void Attachment::on_attached(std::vector<Fd>& descriptors) {
 }
 
 void Attachment::on_disconnect(const std::string& reason) {
-  channel_.reset();
+  background_->channel.reset();
   if (!claim_.held) return end(ErrorCode::kUnavailable, fmt::format("lost the server at {}: {}", socket_, reason));
   // Peers on this node are still read in place, and the others are not lost just because the server is.
   change_view([&](View& view) { view.trouble = fmt::format("the server at {} is down", socket_); });
-  reconnect_.emplace(loop_, kReconnectEvery, [this] {
+  background_->reconnect.emplace(background_->loop, kReconnectEvery, [this] {
     try {
       connect();
-      reconnect_.reset();
+      background_->reconnect.reset();
     } catch (const Unavailable&) {  // NOLINT(bugprone-empty-catch): still down, which the view already says.
     }
   });
@@ -151,7 +158,7 @@ void Attachment::end(ErrorCode code, const std::string& reason) {
     state_.store(State::kEnded);
   }
   own_bell_.ring();
-  loop_.stop();
+  background_->loop.stop();
 }
 
 }  // namespace afdlink

@@ -26,7 +26,7 @@ class Attachment {
 
   // Throws Unavailable if no server listens on `socket`. `own_bell` wakes this rank's waiting threads.
   Attachment(std::string socket, Claim claim, const OwnDescriptors& descriptors, Bell own_bell);
-  ~Attachment() { close(); }
+  ~Attachment();
 
   void close();
 
@@ -58,11 +58,16 @@ class Attachment {
   std::atomic<uint64_t> view_version_ = 0;
   std::atomic<State> state_ = State::kAttaching;
 
-  EventLoop loop_;
-  std::optional<Channel> channel_;
-  std::optional<Ticker> reconnect_;
-  std::once_flag closed_;
-  std::thread thread_;
+  // A forked child shares these descriptors with its parent and has no such thread, so it leaves all of this alone.
+  struct Background {
+    const pid_t pid = ::getpid();
+    EventLoop loop;
+    std::optional<Channel> channel;
+    std::optional<Ticker> reconnect;
+    std::once_flag closed;
+    std::thread thread;
+  };
+  std::unique_ptr<Background> background_ = std::make_unique<Background>();
 };
 
 }  // namespace afdlink

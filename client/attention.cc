@@ -183,7 +183,8 @@ void Attention::combine(const Handle& handle, const MutableTensor& out, TimeLimi
     if (request.reply(ffn).count != rows[ffn]) request.reject_reply(ffn);
     blocks[ffn] = request.reply_blocks(ffn).payload(handle.stage);
   }
-  kernels::combine(rank.routed(), row_readers, std::span(blocks).first(rank.peers()), static_cast<std::byte*>(out.data));
+  kernels::combine(rank.routed(), row_readers, std::span(blocks).first(rank.peers()),
+                   static_cast<std::byte*>(out.data));
   request.finish();
 }
 

@@ -53,8 +53,8 @@ class Attention {
   // Lends the replies to `consume`. If that throws, the request stays open and may be waited for again.
   void wait(const Handle& handle, const std::function<void(Replies)>& consume, TimeLimit timeout = {});
 
-  // Room in the stage's block for tensors like these, whose `data` is ignored. Fill it and pass it to `send`, which then
-  // copies nothing. It must not be written while that request is open.
+  // Room in the stage's block for tensors like these, whose `data` is ignored. Fill it and pass it to `send`, which
+  // then copies nothing. It must not be written while that request is open.
   std::span<const MutableTensor> reserve(std::span<const Tensor> like, int stage = 0);
 
   // The stage's open request.

@@ -74,7 +74,8 @@ void Batch::gather(const MutableTensor& tokens, const std::optional<MutableTenso
   const RoutedLayout& layout = inbox_->rank().routed();
   expect_rows("the batch's tokens", tokens, row_dtype(layout), rows(), layout.hidden);
   if (scales.has_value() != layout.quantised()) {
-    throw InvalidArgument("the group's wire is {}, so a batch {} scales", to_string(layout.wire), scales ? "has no" : "needs");
+    throw InvalidArgument("the group's wire is {}, so a batch {} scales", to_string(layout.wire),
+                          scales ? "has no" : "needs");
   }
   if (scales) expect_rows("the batch's scales", *scales, kFloat32, rows(), layout.scale_count());
   state_->tokens = tokens.data;

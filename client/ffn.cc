@@ -107,7 +107,8 @@ void Ffn::respond(Batch& batch, std::span<const RankTensors> replies) {
   std::ranges::fill(state.missing, 1);
   for (const RankTensors& reply : replies) {
     check_dense_sender(state, reply.rank);
-    if (std::exchange(state.missing[reply.rank], 0) == 0) throw InvalidArgument("attention {} has two replies", reply.rank);
+    if (std::exchange(state.missing[reply.rank], 0) == 0)
+      throw InvalidArgument("attention {} has two replies", reply.rank);
     plan_reply(rank, reply.tensors, inbox_->reply_block(reply.rank, state.by_sender[reply.rank].stage)).check_sources();
   }
   for (const OpenRequest& request : state.requests) {

@@ -91,8 +91,8 @@ class Ffn {
   void fail(Batch& batch, std::string_view reason);                  // The first 576 bytes arrive.
   void put_back(Batch& batch);                                       // The next `receive` finds its requests again.
 
-  // Room in the reply block for tensors like these, whose `data` is ignored. Fill it and pass it to `respond`, which then
-  // copies nothing. That sender's next request on the stage waits until this batch is answered or destroyed.
+  // Room in the reply block for tensors like these, whose `data` is ignored. Fill it and pass it to `respond`, which
+  // then copies nothing. That sender's next request on the stage waits until this batch is answered or destroyed.
   std::span<const MutableTensor> reserve(Batch& batch, int sender, std::span<const Tensor> like);
 
   // The open requests that this rank has not answered, received or not.

@@ -108,7 +108,8 @@ void Inbox::scan(BatchState& batch, const ReceiveOptions& options) {
       if (sequence == 0 || peer.incarnation + sequence == taken) continue;
       if (slot.held.load() || !read_open(peer, stage, taken, header) || ticket(header) == taken) continue;
       const Nanos due = slot.passed_over.load() == ticket(header) ? slot.due.load() : kNever;
-      batch.candidates.push_back({{sender, stage, header.layer}, header.kind, ticket(header), Nanos(header.posted_ns), due});
+      batch.candidates.push_back(
+          {{sender, stage, header.layer}, header.kind, ticket(header), Nanos(header.posted_ns), due});
     }
   }
   std::ranges::sort(batch.candidates, {}, &Candidate::posted);
@@ -126,7 +127,8 @@ Nanos Inbox::due_time(BatchState& batch, const ReceiveOptions& options) const {
   bool all_lost = true;
   for (int sender = 0; sender < rank_.peers(); ++sender) {
     const Presence presence = batch.wanted[sender] != 0 ? batch.view->peers[sender].presence : Presence::kLost;
-    const bool expected = presence == Presence::kLive || (presence == Presence::kAwaited && options.stage && options.senders);
+    const bool expected =
+        presence == Presence::kLive || (presence == Presence::kAwaited && options.stage && options.senders);
     if (!expected) batch.missing[sender] = 0;
     complete = complete && batch.missing[sender] == 0;
     all_lost = all_lost && presence == Presence::kLost;
@@ -139,9 +141,12 @@ Nanos Inbox::due_time(BatchState& batch, const ReceiveOptions& options) const {
 }
 
 void Inbox::time_out(const BatchState& batch, const ReceiveOptions& options, Nanos timeout) const {
-  const auto missing = [&](int sender) { return (batch.candidates.empty() ? batch.wanted : batch.missing)[sender] != 0; };
-  rank_.time_out(timeout, fmt::format("a request{} from {}", options.stage ? fmt::format(" on stage {}", *options.stage) : "",
-                                      batch.view->describe_all(Role::kAttention, missing)));
+  const auto missing = [&](int sender) {
+    return (batch.candidates.empty() ? batch.wanted : batch.missing)[sender] != 0;
+  };
+  rank_.time_out(timeout,
+                 fmt::format("a request{} from {}", options.stage ? fmt::format(" on stage {}", *options.stage) : "",
+                             batch.view->describe_all(Role::kAttention, missing)));
 }
 
 bool Inbox::take_batch(BatchState& batch) {
@@ -173,7 +178,8 @@ bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) 
 
   const uint64_t last_taken = slot.taken.load();
   const bool open = last_taken != candidate.ticket && slot.view_version <= batch.view->version &&
-                    read_open(batch.view->peers[sender], stage, last_taken, taken.header) && ticket(taken.header) == candidate.ticket;
+                    read_open(batch.view->peers[sender], stage, last_taken, taken.header) &&
+                    ticket(taken.header) == candidate.ticket;
   const bool valid = open && parse(batch, sender, taken);
   const uint64_t own_rows = valid && batch.kind == Kind::kRouted ? taken.selection.picks().size() : 0;
   const bool fits = own_rows <= max_batch_rows_ - rows;

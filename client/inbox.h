@@ -27,7 +27,8 @@ class Inbox {
   void fail(BatchState& batch, int sender, std::string_view reason);
 
  private:
-  // What this rank remembers of one (sender, stage). A ticket names a request: its incarnation plus its sequence number.
+  // What this rank remembers of one (sender, stage). A ticket names a request: its incarnation plus its sequence
+  // number.
   struct alignas(64) Slot {
     std::atomic<uint64_t> taken = 0;  // Tickets.
     std::atomic<uint64_t> answered = 0;

@@ -58,7 +58,8 @@ void Rank::wait_ready(TimeLimit timeout) {
   ViewCache view;
   const auto missing = [&](int peer) { return view->peers[peer].presence != Presence::kLive; };
   const auto all_live = [&] {
-    return refresh(view) && std::ranges::all_of(view->peers, [](auto& peer) { return peer.presence == Presence::kLive; });
+    return refresh(view) &&
+           std::ranges::all_of(view->peers, [](auto& peer) { return peer.presence == Presence::kLive; });
   };
   if (const Nanos limit = resolve(timeout); !wait(limit, all_live)) {
     time_out(limit, view->describe_all(other(role_), missing));

@@ -108,7 +108,8 @@ bool Request::read_reply(int ffn, const PeerView& peer) {
   Reply& reply = replies_[ffn];
   reply.version = slot.read(reply.header);
   const Header& header = reply.header;
-  if (reply.version == 0 || header.sequence != handle_.sequence || header.incarnation != handle_.incarnation) return false;
+  if (reply.version == 0 || header.sequence != handle_.sequence || header.incarnation != handle_.incarnation)
+    return false;
   if (header.kind == Kind::kFailure) {
     const std::string_view reason(reinterpret_cast<const char*>(header.detail.data()),
                                   std::min<size_t>(header.count, header.detail_words * sizeof(uint64_t)));

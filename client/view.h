@@ -1,5 +1,5 @@
-// What a rank knows of its group at one moment. Views are immutable, so the hot path reads them without a lock, and each
-// keeps the memory that it points to mapped.
+// What a rank knows of its group at one moment. Views are immutable, so the hot path reads them without a lock, and
+// each keeps the memory that it points to mapped.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
-// Conversions of one value, which define the bits that every back end must produce. All round to nearest even, and every
-// NaN that they produce is the same one, so that no result depends on which operand a processor propagates.
+// Conversions of one value, which define the bits that every back end must produce. All round to nearest even, and
+// every NaN that they produce is the same one, so that no result depends on which operand a processor propagates.
 #pragma once
 
 #include <bit>
@@ -29,8 +29,8 @@ constexpr uint16_t to_bfloat16(float value) {
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Encodes a finite magnitude in a small format. Adding a power of two whose last place is the format's spacing makes the
-// processor round, subnormals included, and leaves the significand in the low bits of the sum.
+// Encodes a finite magnitude in a small format. Adding a power of two whose last place is the format's spacing makes
+// the processor round, subnormals included, and leaves the significand in the low bits of the sum.
 template <int MantissaBits, int Bias>
 struct SmallFloat {
   static constexpr int kShift = 23 - MantissaBits;

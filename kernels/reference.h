@@ -47,7 +47,8 @@ inline void quantise(std::span<const float> row, uint8_t* values, float* scales)
 inline void dequantise(const uint8_t* values, const float* scales, std::span<float> row) {
   for (size_t start = 0; start < row.size(); start += kScaleGroup) {
     const float scale = *scales++;
-    for (size_t i = start, end = std::min(start + kScaleGroup, row.size()); i < end; ++i) row[i] = from_fp8(values[i]) * scale;
+    for (size_t i = start, end = std::min(start + kScaleGroup, row.size()); i < end; ++i)
+      row[i] = from_fp8(values[i]) * scale;
   }
 }
 

@@ -27,7 +27,8 @@ inline constexpr uint32_t kMaxFrameBytes = 4 << 20;
 inline constexpr uint32_t kMaxFrameDescriptors = 3;
 inline constexpr size_t kMaxUnsentBytes = 64 << 20;
 
-// Messages over a stream socket, on an event loop. Either handler may destroy the channel; neither is called from `send`.
+// Messages over a stream socket, on an event loop. Either handler may destroy the channel; neither is called from
+// `send`.
 class Channel {
  public:
   // If it throws an Error, the peer gets that as a Refusal and the channel closes.

@@ -10,8 +10,8 @@ struct TensorWord {
   uint32_t dims;
 };
 
-// From back to front: the caller has most likely just written the end, which is still in cache, and the reader will start
-// at the front.
+// From back to front: the caller has most likely just written the end, which is still in cache, and the reader will
+// start at the front.
 void copy_in(std::byte* target, const void* source, uint64_t bytes) {
   constexpr uint64_t kPiece = 256 << 10;
   for (uint64_t end = bytes; end != 0;) {
@@ -38,7 +38,8 @@ DensePlan::DensePlan(std::span<const Tensor> tensors, std::byte* block, uint64_t
     offset += whole_lines(*bytes);
     total += *bytes;
   }
-  if (total > room) throw InvalidArgument("the tensors have {} bytes, and the group's {} is {}", total, room_name, room);
+  if (total > room)
+    throw InvalidArgument("the tensors have {} bytes, and the group's {} is {}", total, room_name, room);
 }
 
 void DensePlan::locate(std::span<MutableTensor> places) const {
@@ -63,7 +64,8 @@ void DensePlan::write(Header& header) const {
     const Tensor& tensor = tensors_[i];
     if (tensor.data != block_ + offsets_[i]) copy_in(block_ + offsets_[i], tensor.data, bytes_[i]);
     end = offsets_[i] + bytes_[i];
-    header.detail[words++] = std::bit_cast<uint64_t>(TensorWord{tensor.dtype, static_cast<uint32_t>(tensor.shape.size())});
+    header.detail[words++] =
+        std::bit_cast<uint64_t>(TensorWord{tensor.dtype, static_cast<uint32_t>(tensor.shape.size())});
     for (const int64_t dim : tensor.shape.dims()) header.detail[words++] = dim;
   }
   header.kind = Kind::kDense;

@@ -1,5 +1,5 @@
-// The dense format. The payload is the tensors one after another, each starting on a cache line. The header's detail has,
-// for each tensor, one word with its dtype and its number of dimensions, and then one word per dimension.
+// The dense format. The payload is the tensors one after another, each starting on a cache line. The header's detail
+// has, for each tensor, one word with its dtype and its number of dimensions, and then one word per dimension.
 #pragma once
 
 #include <array>
@@ -37,8 +37,8 @@ class DensePlan {
   std::array<uint64_t, kMaxTensors> bytes_;
 };
 
-// Points the first `header.count` of `tensors` into a block that another process wrote. Returns false if the header does
-// not describe tensors that fit in it.
+// Points the first `header.count` of `tensors` into a block that another process wrote. Returns false if the header
+// does not describe tensors that fit in it.
 bool read_dense(const Header& header, const std::byte* block, uint64_t block_bytes,
                 std::array<Tensor, kMaxTensors>& tensors);
 

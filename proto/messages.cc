@@ -26,10 +26,12 @@ static void from_json(const json& in, Role& role) {
 }
 
 template <typename Empty>
-requires std::is_empty_v<Empty>
-static void to_json(json& out, const Empty& /*message*/) { out = json::object(); }
+  requires std::is_empty_v<Empty>
+static void to_json(json& out, const Empty& /*message*/) {
+  out = json::object();
+}
 template <typename Empty>
-requires std::is_empty_v<Empty>
+  requires std::is_empty_v<Empty>
 static void from_json(const json& /*in*/, Empty& /*message*/) {}
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moe, experts, topk, wire, placement, activation)
@@ -52,8 +54,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorWithdrawal, mirror)
 namespace {
 
 // In the order of Message's alternatives.
-constexpr std::array kTypes{"refusal", "status_query", "claim",   "attached",   "peer",         "trouble",          "traffic",
-                            "node",    "release",      "cluster", "link_hello", "mirror_offer", "mirror_withdrawal"};
+constexpr std::array kTypes{"refusal",          "status_query", "claim",   "attached", "peer",       "trouble",
+                            "traffic",          "node",         "release", "cluster",  "link_hello", "mirror_offer",
+                            "mirror_withdrawal"};
 static_assert(kTypes.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

@@ -124,10 +124,10 @@ struct LinkHello {
 struct MirrorOffer {
   uint64_t mirror = 0;
   uint32_t epoch = 0;
-  uint64_t writer = 0;    // Its incarnation.
-  uint64_t readers = 0;   // Of requests: a mask of FFN ranks.
-  int reply_reader = 0;   // Of replies: the attention rank.
-  uint64_t address = 0;   // With `key`, what the transport needs to write there.
+  uint64_t writer = 0;   // Its incarnation.
+  uint64_t readers = 0;  // Of requests: a mask of FFN ranks.
+  int reply_reader = 0;  // Of replies: the attention rank.
+  uint64_t address = 0;  // With `key`, what the transport needs to write there.
   uint64_t key = 0;
 };
 

@@ -6,7 +6,9 @@
 
 namespace afdlink {
 
-void Shape::refuse(size_t dims) { throw InvalidArgument("a tensor has {} dimensions; the limit is {}", dims, kMaxDims); }
+void Shape::refuse(size_t dims) {
+  throw InvalidArgument("a tensor has {} dimensions; the limit is {}", dims, kMaxDims);
+}
 
 std::string to_string(Dtype dtype) {
   constexpr std::array kFamilies{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};

@@ -29,9 +29,7 @@ inline constexpr Dtype kFloat32{2, 32};
 inline constexpr Dtype kBfloat16{4, 16};
 inline constexpr Dtype kFp8E4m3{10, 8};
 
-constexpr Dtype dtype_of(Float type) {
-  return std::array{kBfloat16, kFloat16, kFloat32}[static_cast<size_t>(type)];
-}
+constexpr Dtype dtype_of(Float type) { return std::array{kBfloat16, kFloat16, kFloat32}[static_cast<size_t>(type)]; }
 
 class Shape {
  public:

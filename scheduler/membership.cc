@@ -11,7 +11,8 @@ void Membership::join(const Node& node, Nanos time) {
   if (known == members_.end()) {
     check_range("the number of nodes", std::ssize(members_) + 1, 1, kMaxNodes);
   } else if (known->second.node.connected) {
-    throw Unavailable("node '{}' already has a server (pid {}); choose another --node", node.name, known->second.node.pid);
+    throw Unavailable("node '{}' already has a server (pid {}); choose another --node", node.name,
+                      known->second.node.pid);
   }
   members_[node.name].joined = time;
   update(node);
@@ -43,7 +44,8 @@ void Membership::claim(const std::string& node, Claim claim, Nanos time) {
 void Membership::release(const std::string& node, uint64_t incarnation) {
   std::erase_if(waiting_, [&](const Waiting& w) { return w.node == node && w.claim.incarnation == incarnation; });
   for (auto& [name, group] : groups_) {
-    std::erase_if(group.seats, [&](const auto& s) { return s.second.node == node && s.second.incarnation == incarnation; });
+    std::erase_if(group.seats,
+                  [&](const auto& s) { return s.second.node == node && s.second.incarnation == incarnation; });
   }
 }
 
@@ -66,7 +68,9 @@ Membership::Outcome Membership::advance(Nanos time) {
 std::optional<Membership::Obstacle> Membership::try_grant(const Waiting& waiting, Nanos time) {
   const Claim& claim = waiting.claim;
   const auto unconfirmed = [](const auto& entry) { return entry.second.unconfirmed_since.has_value(); };
-  const auto silent = [&](const auto& entry) { return time - entry.second.unconfirmed_since.value_or(time) >= kSilence; };
+  const auto silent = [&](const auto& entry) {
+    return time - entry.second.unconfirmed_since.value_or(time) >= kSilence;
+  };
 
   if (!groups_.contains(claim.group.name) && std::ssize(groups_) == kMaxGroups) {
     return Obstacle{{ErrorCode::kUnavailable, fmt::format("the cluster has {} groups, the limit", kMaxGroups)}, false};
@@ -83,10 +87,10 @@ std::optional<Membership::Obstacle> Membership::try_grant(const Waiting& waiting
   const std::pair rank(claim.role, claim.rank);
   const auto held = group.seats.find(rank);
   if (held != group.seats.end() && held->second.incarnation != claim.incarnation && !silent(*held)) {
-    return Obstacle{{ErrorCode::kUnavailable,
-                     fmt::format("{} of group '{}' is held by another process, on node '{}'",
-                                 rank_name(claim.role, claim.rank), claim.group.name, held->second.node)},
-                    unconfirmed(*held)};
+    return Obstacle{
+        {ErrorCode::kUnavailable, fmt::format("{} of group '{}' is held by another process, on node '{}'",
+                                              rank_name(claim.role, claim.rank), claim.group.name, held->second.node)},
+        unconfirmed(*held)};
   }
   group.seats.insert_or_assign(rank, Seat{claim.incarnation, waiting.node});
   return std::nullopt;
@@ -102,7 +106,8 @@ void Membership::forget_the_gone(Nanos time) {
     for (const auto& [rank, seat] : group.seats) occupied.insert(seat.node);
   }
   std::erase_if(groups_, [](const auto& entry) { return entry.second.seats.empty(); });
-  std::erase_if(members_, [&](const auto& entry) { return !entry.second.node.connected && !occupied.contains(entry.first); });
+  std::erase_if(members_,
+                [&](const auto& entry) { return !entry.second.node.connected && !occupied.contains(entry.first); });
 }
 
 Cluster Membership::cluster() const {

@@ -17,8 +17,8 @@ class Membership {
   static constexpr int kMaxGroups = 256;
   // A claim that meets a holder waits this long, since word of the holder's exit may be on its way.
   static constexpr Nanos kPatience = 500ms;
-  // A holder whose server has been away this long may be replaced. One that its restarted server has not claimed again in
-  // this long is gone.
+  // A holder whose server has been away this long may be replaced. One that its restarted server has not claimed again
+  // in this long is gone.
   static constexpr Nanos kSilence = 1s;
 
   struct Refused {

@@ -1,4 +1,5 @@
-// The one interface over every fabric: write byte ranges to a peer's region, then deliver a header once they are visible.
+// The one interface over every fabric: write byte ranges to a peer's region, then deliver a header once they are
+// visible.
 #pragma once
 
 #include <cstddef>
@@ -56,8 +57,8 @@ class Receiver {
   ~Receiver() = default;
 };
 
-// A reliable, ordered, two-way connection. After set-up, one thread drives it, and none of its calls blocks or allocates
-// until it fails. Once it is destroyed, nothing more lands from it.
+// A reliable, ordered, two-way connection. After set-up, one thread drives it, and none of its calls blocks or
+// allocates until it fails. Once it is destroyed, nothing more lands from it.
 class Connection {
  public:
   virtual ~Connection() = default;
@@ -67,8 +68,8 @@ class Connection {
   virtual std::string address() const = 0;
   virtual void confirm(const std::string& answer) = 0;
 
-  // Returns false, having done nothing, if the queue is full or the connection has failed. The header and the range list
-  // are copied. The source must exist until this write has finished. Writes finish in order.
+  // Returns false, having done nothing, if the queue is full or the connection has failed. The header and the range
+  // list are copied. The source must exist until this write has finished. Writes finish in order.
   virtual bool write(const Write& write) = 0;
   uint64_t writes_started() const { return started_; }
   uint64_t writes_finished() const { return finished_; }
@@ -109,7 +110,7 @@ class Transport {
 
 struct TransportOptions {
   std::string name = "auto";  // verbs, tcp, or auto: verbs if it has an active port, and otherwise tcp.
-  std::string interface;      // For verbs: DEVICE, DEVICE:PORT or a network interface. Empty takes the first active port.
+  std::string interface;  // For verbs: DEVICE, DEVICE:PORT or a network interface. Empty takes the first active port.
   std::string host = "127.0.0.1";  // For tcp: where to listen.
 };
 

@@ -4,6 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cc module.cc)
+target_compile_options(nanobind-static PRIVATE -w)
 target_link_libraries(_native PRIVATE afdlink::client)
 
 if(SKBUILD)

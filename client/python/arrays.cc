@@ -38,9 +38,11 @@ class Reserve {
 
 template <typename Result, typename Array>
 Result describe(const Array& array) {
-  if (array.device_type() != nb::device::cpu::value) throw InvalidArgument("a tensor is not in CPU memory, and the rank is");
+  if (array.device_type() != nb::device::cpu::value)
+    throw InvalidArgument("a tensor is not in CPU memory, and the rank is");
   const nb::dlpack::dtype dtype = array.dtype();
-  const Result tensor{array.data(), {dtype.code, dtype.bits, dtype.lanes}, Shape(std::span(array.shape_ptr(), array.ndim()))};
+  const Result tensor{
+      array.data(), {dtype.code, dtype.bits, dtype.lanes}, Shape(std::span(array.shape_ptr(), array.ndim()))};
   int64_t stride = 1;
   for (size_t dim = array.size() == 0 ? 0 : array.ndim(); dim-- > 0; stride *= tensor.shape[dim]) {
     if (tensor.shape[dim] != 1 && array.stride(dim) != stride) throw InvalidArgument("out must be contiguous");
@@ -77,16 +79,19 @@ Kept borrow(const Tensor& tensor, std::shared_ptr<const void> owner) {
 
 void copy_into(const MutableTensor& target, const Tensor& source) {
   expect_tensor("a tensor in out", target, source.dtype, source.shape);
-  if (const uint64_t bytes = byte_size(source.dtype, source.shape).value_or(0)) std::memcpy(target.data, source.data, bytes);
+  if (const uint64_t bytes = byte_size(source.dtype, source.shape).value_or(0))
+    std::memcpy(target.data, source.data, bytes);
 }
 
 nb::object to_capsule(Kept kept) {
   using Owner = std::shared_ptr<const void>;
-  const nb::capsule owner(new Owner(std::move(kept.owner)), [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  const nb::capsule owner(new Owner(std::move(kept.owner)),
+                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
   const auto& [data, dtype, shape] = kept.tensor;
   std::array<size_t, Shape::kMaxDims> dims{};
   std::ranges::copy(shape.dims(), dims.begin());
-  return Output(data, shape.size(), dims.data(), owner, nullptr, {dtype.code, dtype.bits, dtype.lanes}, nb::device::cpu::value)
+  return Output(data, shape.size(), dims.data(), owner, nullptr, {dtype.code, dtype.bits, dtype.lanes},
+                nb::device::cpu::value)
       .cast(nb::rv_policy::reference);
 }
 

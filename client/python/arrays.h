@@ -25,8 +25,8 @@ struct Kept {
   std::shared_ptr<const void> owner;
 };
 
-// Memory for a tensor that the caller will own. Large blocks are reused, since faulting fresh pages in takes longer than
-// the exchange that fills them. These two need no GIL.
+// Memory for a tensor that the caller will own. Large blocks are reused, since faulting fresh pages in takes longer
+// than the exchange that fills them. These two need no GIL.
 Kept allocate(Dtype dtype, const Shape& shape);
 Kept copy_of(const Tensor& tensor);
 

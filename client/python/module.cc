@@ -41,7 +41,8 @@ auto without_gil(Function&& function) {
 
 RankOptions rank_options(const std::string& socket, Limit timeout) {
   // Only the main thread runs signal handlers.
-  const auto main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  const auto main_thread =
+      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   return {socket, limit(timeout), [main_thread] {
             if (PyThread_get_thread_ident() != main_thread) return;
             const nb::gil_scoped_acquire gil;
@@ -106,7 +107,8 @@ void bind_errors() {
     try {
       std::rethrow_exception(thrown);
     } catch (const Error& error) {
-      const nb::object type = nb::module_::import_("afdlink._errors").attr(kNames.at(static_cast<size_t>(error.code())));
+      const nb::object type =
+          nb::module_::import_("afdlink._errors").attr(kNames.at(static_cast<size_t>(error.code())));
       const std::string_view text = error.what();  // A peer's reason may have been cut inside a character.
       PyErr_SetObject(type.ptr(), nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")).ptr());
     }
@@ -131,11 +133,11 @@ void bind_group(nb::module_& module) {
             check_range("request_bytes", request_bytes.value_or(0), 0, kMaxOutboxBytes);
             check_range("reply_bytes", reply_bytes.value_or(0), 0, kMaxOutboxBytes);
             new (self) Group(resolved({name, narrow("attention_ranks", attention_ranks), narrow("ffn_ranks", ffn_ranks),
-                                       narrow("hidden", hidden), narrow("max_tokens", max_tokens), narrow("stages", stages),
-                                       parse_float(dtype), moe, request_bytes, reply_bytes}));
+                                       narrow("hidden", hidden), narrow("max_tokens", max_tokens),
+                                       narrow("stages", stages), parse_float(dtype), moe, request_bytes, reply_bytes}));
           },
-          "name"_a, "attention_ranks"_a, "ffn_ranks"_a, "hidden"_a, "max_tokens"_a, "stages"_a, "dtype"_a, "moe"_a.none(),
-          "request_bytes"_a.none(), "reply_bytes"_a.none())
+          "name"_a, "attention_ranks"_a, "ffn_ranks"_a, "hidden"_a, "max_tokens"_a, "stages"_a, "dtype"_a,
+          "moe"_a.none(), "request_bytes"_a.none(), "reply_bytes"_a.none())
       .def("experts",
            [](const Group& self, int64_t rank) {
              check_range("the FFN rank", rank, 0, self.ffn_ranks - 1);
@@ -150,7 +152,8 @@ template <typename Role>
 nb::class_<Role> bind_rank(nb::module_& module, const char* name) {
   return nb::class_<Role>(module, name)
       .def(
-          "wait_ready", [](Role& self, Limit timeout) { self.wait_ready(limit(timeout)); }, "timeout"_a.none(), WithoutGil())
+          "wait_ready", [](Role& self, Limit timeout) { self.wait_ready(limit(timeout)); }, "timeout"_a.none(),
+          WithoutGil())
       .def("check", &Role::check)
       .def("close", &Role::close, WithoutGil());
 }
@@ -172,7 +175,9 @@ nb::dict wait(Attention& self, const Handle& handle, const OutputsByRank& out, b
 }
 
 void bind_attention(nb::module_& module) {
-  nb::class_<Handle>(module, "Handle", "Names one request.").def_ro("stage", &Handle::stage).def_ro("layer", &Handle::layer);
+  nb::class_<Handle>(module, "Handle", "Names one request.")
+      .def_ro("stage", &Handle::stage)
+      .def_ro("layer", &Handle::layer);
 
   bind_rank<Attention>(module, "Attention")
       .def("__init__",
@@ -203,7 +208,8 @@ void bind_attention(nb::module_& module) {
            [](const std::shared_ptr<Attention>& self, const Likes& likes, int64_t stage) {
              return lend(self->reserve(tensors_like(likes), narrow("stage", stage)), self);
            })
-      .def("open_request", [](const Attention& self, int64_t stage) { return self.open_request(narrow("stage", stage)); })
+      .def("open_request",
+           [](const Attention& self, int64_t stage) { return self.open_request(narrow("stage", stage)); })
       .def("cancel", &Attention::cancel, WithoutGil());
 }
 
@@ -216,7 +222,8 @@ nb::tuple gather(Batch& self, const std::optional<Output>& tokens_out, const std
   std::optional<Kept> scales;
   if (self.scales() || scales_out) scales = place(self.scales().value_or(MutableTensor{}), scales_out);
   without_gil([&] { self.gather(tokens.tensor, scales ? std::optional(scales->tensor) : std::nullopt); });
-  return nb::make_tuple(tokens_out ? nb::none() : to_capsule(tokens), scales && !scales_out ? to_capsule(*scales) : nb::none());
+  return nb::make_tuple(tokens_out ? nb::none() : to_capsule(tokens),
+                        scales && !scales_out ? to_capsule(*scales) : nb::none());
 }
 
 template <typename Integer>
@@ -281,7 +288,8 @@ void bind_ffn(nb::module_& module) {
           },
           "stage"_a.none(), "senders"_a.none(), "align"_a, "timeout"_a.none(), WithoutGil())
       .def(
-          "respond_routed", [](Ffn& self, Batch& batch, const Input& y) { self.respond(batch, tensor_of(y)); }, WithoutGil())
+          "respond_routed", [](Ffn& self, Batch& batch, const Input& y) { self.respond(batch, tensor_of(y)); },
+          WithoutGil())
       .def("respond_dense", respond_dense, WithoutGil())
       .def("fail", [](Ffn& self, Batch& batch, const std::string& reason) { self.fail(batch, reason); })
       .def("put_back", &Ffn::put_back)

@@ -1,4 +1,5 @@
-// The commands, one file each. They return when they are done, and throw when they fail; InvalidArgument is wrong usage.
+// The commands, one file each. They return when they are done, and throw when they fail; InvalidArgument is wrong
+// usage.
 #pragma once
 
 #include <string>

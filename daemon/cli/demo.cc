@@ -66,22 +66,24 @@ ordered_json summarise(const Group& group, const Scoreboard& board, const LocalC
   const Nanos end = std::ranges::max(board.exchanges(), {}, &Scoreboard::Exchange::finished).finished;
   const RoutedLayout layout = routed_layout(group);
   const Scoreboard::Totals& totals = board.totals();
-  return {{"transport", query_scheduler(cluster.scheduler_address()).nodes.at(0).transport},
-          {"exchanges", totals.checked.load()},
-          {"wrong", totals.wrong.load()},
-          {"decode_s", Seconds(end - start).count()},
-          {"experts_s_per_rank", Seconds(Nanos(totals.expert_ns.load())).count() / group.ffn_ranks},
-          {"dispatch_us", percentiles_us(board, &Scoreboard::Exchange::dispatched)},
-          {"round_trip_us", percentiles_us(board, &Scoreboard::Exchange::finished)},
-          {"expert_bytes", totals.expert_rows * (layout.value_bytes() + layout.scale_bytes() + layout.plain_row_bytes())},
-          {"link_bytes", bytes},
-          {"link_transfers", transfers}};
+  return {
+      {"transport", query_scheduler(cluster.scheduler_address()).nodes.at(0).transport},
+      {"exchanges", totals.checked.load()},
+      {"wrong", totals.wrong.load()},
+      {"decode_s", Seconds(end - start).count()},
+      {"experts_s_per_rank", Seconds(Nanos(totals.expert_ns.load())).count() / group.ffn_ranks},
+      {"dispatch_us", percentiles_us(board, &Scoreboard::Exchange::dispatched)},
+      {"round_trip_us", percentiles_us(board, &Scoreboard::Exchange::finished)},
+      {"expert_bytes", totals.expert_rows * (layout.value_bytes() + layout.scale_bytes() + layout.plain_row_bytes())},
+      {"link_bytes", bytes},
+      {"link_transfers", transfers}};
 }
 
 void print_summary(const ordered_json& summary) {
   const auto number = [&](const char* key) { return summary[key].get<double>(); };
   fmt::print("\n{:<32}{:>9}{:>9}{:>9}{:>9}\n", "latency in µs", "p50", "p90", "p99", "max");
-  for (const auto& [label, key] : {std::pair("dispatch call", "dispatch_us"), {"round trip, with the experts", "round_trip_us"}}) {
+  for (const auto& [label, key] :
+       {std::pair("dispatch call", "dispatch_us"), {"round trip, with the experts", "round_trip_us"}}) {
     fmt::print("{:<32}", label);
     for (const ordered_json& time : summary[key]) fmt::print("{:>9}", time.get<int64_t>());
     fmt::print("\n");
@@ -91,7 +93,8 @@ void print_summary(const ordered_json& summary) {
   fmt::print("moved {:.1f} MB to and from the experts; {:.1f} MB crossed between nodes, in {} transfers over {}\n",
              number("expert_bytes") / 1e6, number("link_bytes") / 1e6, number("link_transfers"),
              summary["transport"].get<std::string>());
-  fmt::print("{} of {} results match the reference bit for bit\n", number("exchanges") - number("wrong"), number("exchanges"));
+  fmt::print("{} of {} results match the reference bit for bit\n", number("exchanges") - number("wrong"),
+             number("exchanges"));
 }
 
 }  // namespace
@@ -116,7 +119,8 @@ void run_demo(const DemoFlags& flags) {
   if (!flags.json) {
     fmt::print("{} attention and {} FFN ranks on {} node{}: {} layers in {} stages\n", flags.attention, flags.ffn,
                flags.nodes, flags.nodes == 1 ? "" : "s", flags.layers, kStages);
-    fmt::print("{} tokens of {}, top-{} of {} experts, fp8 out and bfloat16 back\n", flags.tokens, flags.hidden, kTopk, kExperts);
+    fmt::print("{} tokens of {}, top-{} of {} experts, fp8 out and bfloat16 back\n", flags.tokens, flags.hidden, kTopk,
+               kExperts);
   }
 
   std::deque<ChildProcess> ranks;
@@ -127,7 +131,8 @@ void run_demo(const DemoFlags& flags) {
       if (interruption.wait(50ms)) throw Unavailable("interrupted");
       cluster.check();
       for (ChildProcess& rank : ranks) {
-        if (const int status = rank.exit_status().value_or(0)) throw Unavailable("a rank exited with status {}", status);
+        if (const int status = rank.exit_status().value_or(0))
+          throw Unavailable("a rank exited with status {}", status);
       }
       progress.show(done);
     }

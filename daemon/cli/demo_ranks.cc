@@ -9,7 +9,9 @@ namespace {
 
 constexpr Seconds kPatience{300};  // Many ranks on few cores take long over a layer.
 
-uint64_t seed(int rank, int layer, int stage) { return (uint64_t{1} * layer * kMaxAttentionRanks + rank) * kMaxStages + stage; }
+uint64_t seed(int rank, int layer, int stage) {
+  return (uint64_t{1} * layer * kMaxAttentionRanks + rank) * kMaxStages + stage;
+}
 
 uint64_t digest(std::span<const std::byte> bytes) {
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
@@ -18,7 +20,9 @@ uint64_t digest(std::span<const std::byte> bytes) {
 }  // namespace
 
 Scoreboard::Scoreboard(const Group& group, int layers)
-    : layers_(layers), stages_(group.stages), exchanges_(static_cast<size_t>(group.attention_ranks) * layers * stages_) {
+    : layers_(layers),
+      stages_(group.stages),
+      exchanges_(static_cast<size_t>(group.attention_ranks) * layers * stages_) {
   const uint64_t bytes = sizeof(Totals) + exchanges_ * sizeof(Exchange);
   memory_ = Mapping(create_shared_memory("afdlink-demo", bytes).get(), 0, bytes, Access::kWrite);
 }

@@ -33,7 +33,9 @@ class Scoreboard {
   int layers() const { return layers_; }
   Totals& totals() const { return *reinterpret_cast<Totals*>(memory_.data()); }
   std::span<Exchange> exchanges() const { return {reinterpret_cast<Exchange*>(&totals() + 1), exchanges_}; }
-  Exchange& exchange(int rank, int layer, int stage) const { return exchanges()[(rank * layers_ + layer) * stages_ + stage]; }
+  Exchange& exchange(int rank, int layer, int stage) const {
+    return exchanges()[(rank * layers_ + layer) * stages_ + stage];
+  }
 
  private:
   int layers_;

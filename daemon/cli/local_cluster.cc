@@ -15,7 +15,8 @@ constexpr Nanos kStartTimeout = 60s;  // Generous, for emulated machines.
 
 }  // namespace
 
-LocalCluster::TemporaryDirectory::TemporaryDirectory() : path(std::filesystem::temp_directory_path() / "afdlink-XXXXXX") {
+LocalCluster::TemporaryDirectory::TemporaryDirectory()
+    : path(std::filesystem::temp_directory_path() / "afdlink-XXXXXX") {
   if (::mkdtemp(path.data()) == nullptr) throw Unavailable("cannot create {}: {}", path, errno_text());
 }
 
@@ -48,8 +49,9 @@ void LocalCluster::start_scheduler() {
 }
 
 void LocalCluster::start_server(int node) {
-  std::vector<std::string> arguments{"server",   "--scheduler",     options_.listen, "--node",          fmt::format("node{}", node),
-                                     "--socket", sockets_.at(node), "--transport",   options_.transport};
+  std::vector<std::string> arguments{
+      "server",   "--scheduler",     options_.listen, "--node",          fmt::format("node{}", node),
+      "--socket", sockets_.at(node), "--transport",   options_.transport};
   if (!options_.interfaces.empty()) {
     arguments.insert(arguments.end(), {"--interface", options_.interfaces[node % options_.interfaces.size()]});
   }
@@ -66,7 +68,8 @@ std::string LocalCluster::start(std::unique_ptr<ChildProcess>& process, std::vec
   process = std::make_unique<ChildProcess>(arguments, Fd(ends[1]).get());
 
   std::array<char, 256> line{};  // It is written at once.
-  const ssize_t bytes = await_fd(output.get(), POLLIN, kStartTimeout) ? ::read(output.get(), line.data(), line.size()) : 0;
+  const ssize_t bytes =
+      await_fd(output.get(), POLLIN, kStartTimeout) ? ::read(output.get(), line.data(), line.size()) : 0;
   if (bytes <= 0) throw Unavailable("the {} did not start", arguments[1]);
   return {line.data(), static_cast<size_t>(bytes - 1)};
 }

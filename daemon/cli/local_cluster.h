@@ -15,7 +15,7 @@ struct LocalClusterOptions {
   std::string transport = "auto";
   std::vector<std::string> interfaces;  // Dealt to the nodes in turn.
   std::string listen = "127.0.0.1:0";
-  std::string runtime_dir;  // Empty makes a temporary one.
+  std::string runtime_dir;   // Empty makes a temporary one.
   std::string first_socket;  // Empty puts it in the runtime directory, like the others.
   std::string log_level = "warning";
 };

@@ -9,7 +9,8 @@ namespace {
 
 // Adds a command, and returns its flags for options to be bound to.
 template <typename Flags>
-std::pair<CLI::App*, Flags*> add_command(CLI::App& app, const char* name, const char* about, void (*run)(const Flags&)) {
+std::pair<CLI::App*, Flags*> add_command(CLI::App& app, const char* name, const char* about,
+                                         void (*run)(const Flags&)) {
   const auto flags = std::make_shared<Flags>();
   return {app.add_subcommand(name, about)->callback([flags, run] { run(*flags); }), flags.get()};
 }
@@ -33,7 +34,9 @@ void add_daemon_flags(CLI::App* command, DaemonFlags& flags) {
 void add_cluster_flags(CLI::App* command, ClusterFlags& flags) {
   command->add_option("--nodes", flags.nodes, "Servers to start");
   add_transport(command, flags.transport);
-  command->add_option("--interface", flags.interfaces, "RDMA ports, dealt to the nodes in turn")->type_name("NAME")->default_str("");
+  command->add_option("--interface", flags.interfaces, "RDMA ports, dealt to the nodes in turn")
+      ->type_name("NAME")
+      ->default_str("");
   command->add_flag("--json", flags.json, "Report in JSON");
 }
 
@@ -62,7 +65,8 @@ void add_up(CLI::App& app) {
 }
 
 void add_demo(CLI::App& app) {
-  const auto [demo, flags] = add_command(app, "demo", "Decode a synthetic MoE model here, and check every result", run_demo);
+  const auto [demo, flags] =
+      add_command(app, "demo", "Decode a synthetic MoE model here, and check every result", run_demo);
   demo->add_option("--attention", flags->attention, "Attention ranks");
   demo->add_option("--ffn", flags->ffn, "FFN ranks");
   demo->add_option("--tokens", flags->tokens, "Tokens per attention rank and stage");
@@ -72,7 +76,8 @@ void add_demo(CLI::App& app) {
 }
 
 void add_status(CLI::App& app) {
-  const auto [status, flags] = add_command(app, "status", "Show the nodes, their cores and links, and the ranks", run_status);
+  const auto [status, flags] =
+      add_command(app, "status", "Show the nodes, their cores and links, and the ranks", run_status);
   status->add_option("--scheduler", flags->scheduler, "The scheduler's address")->type_name("HOST:PORT");
   status->add_flag("--watch", flags->watch, "Repeat every second");
   status->add_flag("--json", flags->json, "Report in JSON");

@@ -14,11 +14,12 @@
 
 namespace afdlink {
 
-// A child ends with this object, and with the thread that started it. It is in a process group of its own, so that Ctrl-C
-// reaches only the parent, which then ends its children in order.
+// A child ends with this object, and with the thread that started it. It is in a process group of its own, so that
+// Ctrl-C reaches only the parent, which then ends its children in order.
 class ChildProcess {
  public:
-  // Runs `body` in a fork, so the caller must have no other thread. If it throws, the child prints why and exits with 1.
+  // Runs `body` in a fork, so the caller must have no other thread. If it throws, the child prints why and exits
+  // with 1.
   explicit ChildProcess(const std::function<void()>& body);
   // Runs a program, with its standard output on `stdout_fd`.
   ChildProcess(const std::vector<std::string>& command, int stdout_fd);

@@ -26,7 +26,9 @@ void print_table(const std::string& address, const Cluster& cluster) {
   fmt::print("scheduler {}, CPUs {}\n\n", address, or_none(cluster.scheduler_cpus));
   size_t width = 4;
   for (const Node& node : cluster.nodes) width = std::max(width, node.name.size());
-  const auto row = [&](const auto&... cells) { fmt::print("{1:<{0}}  {2:<5}  {3:<8}  {4:<9}  {5:<8}  {6}\n", width, cells...); };
+  const auto row = [&](const auto&... cells) {
+    fmt::print("{1:<{0}}  {2:<5}  {3:<8}  {4:<9}  {5:<8}  {6}\n", width, cells...);
+  };
   row("NODE", "STATE", "PID", "TRANSPORT", "CPUS", "LINKS");
   for (const Node& node : cluster.nodes) {
     row(node.name, node.connected ? "up" : "down", node.pid, node.transport, or_none(node.cpus),

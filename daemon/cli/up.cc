@@ -24,7 +24,8 @@ void run_up(const UpFlags& flags) {
   LocalCluster cluster(options);
 
   if (flags.json) {
-    fmt::print("{}\n", nlohmann::json{{"scheduler", cluster.scheduler_address()}, {"sockets", cluster.sockets()}}.dump());
+    fmt::print("{}\n",
+               nlohmann::json{{"scheduler", cluster.scheduler_address()}, {"sockets", cluster.sockets()}}.dump());
   } else {
     fmt::print("scheduler  {}\n", cluster.scheduler_address());
     for (int node = 0; node < flags.nodes; ++node) fmt::print("node{:<6} {}\n", node, cluster.sockets()[node]);

@@ -98,9 +98,10 @@ Feed::Sent Feed::send_block(const FeedOrder& order, int stage, Connection& conne
 
   std::array<Range, kMaxRanges> ranges;
   ranges[0] = {0, header.payload_bytes};
-  const size_t count = routed_request ? routed_ranges(routed_layout(group), {writer.control().row_readers(block), header.count},
-                                                      header.ranks, ranges)
-                                      : std::min<size_t>(header.payload_bytes, 1);
+  const size_t count = routed_request
+                           ? routed_ranges(routed_layout(group), {writer.control().row_readers(block), header.count},
+                                           header.ranks, ranges)
+                           : std::min<size_t>(header.payload_bytes, 1);
   const Write write{.source = writer.outbox(),
                     .source_base = block * writer.layout().block_bytes,
                     .target = order.offer.mirror,

@@ -10,7 +10,11 @@ constexpr Nanos kHandshakeTimeout = 5s;
 }  // namespace
 
 Link::Link(EventLoop& loop, Fd socket, Transport& transport, const Node& self, const Node* peer, Callback on_change)
-    : transport_(transport), self_(self), id_(random_id()), on_change_(std::move(on_change)), dialled_(peer != nullptr) {
+    : transport_(transport),
+      self_(self),
+      id_(random_id()),
+      on_change_(std::move(on_change)),
+      dialled_(peer != nullptr) {
   channel_.emplace(
       loop, std::move(socket), [this](Message& message, auto&) { handle(message); },
       [this](const std::string& reason) {
@@ -31,14 +35,14 @@ std::string Link::failure() const {
 }
 
 void Link::handle(Message& message) {
-  std::visit(Overloaded{[&](const LinkHello& hello) { on_hello(hello); },
-                        [&](const MirrorOffer& offer) { on_offer(offer); },
-                        [&](const MirrorWithdrawal& withdrawal) {
-                          const auto found = orders_.find(withdrawal.mirror);
-                          if (found != orders_.end()) found->second.order.ending = Notice::Type::kRetired;
-                        },
-                        [&](const Refusal& refusal) { failure_ = refusal.reason; }, kUnexpected},
-             std::as_const(message));
+  std::visit(
+      Overloaded{[&](const LinkHello& hello) { on_hello(hello); }, [&](const MirrorOffer& offer) { on_offer(offer); },
+                 [&](const MirrorWithdrawal& withdrawal) {
+                   const auto found = orders_.find(withdrawal.mirror);
+                   if (found != orders_.end()) found->second.order.ending = Notice::Type::kRetired;
+                 },
+                 [&](const Refusal& refusal) { failure_ = refusal.reason; }, kUnexpected},
+      std::as_const(message));
   Callback{on_change_}();  // A copy, since it may destroy this link.
 }
 

@@ -41,7 +41,8 @@ bool Links::maintain(const Roster& roster) {
   const std::set<std::string> needed = roster.neighbours();
   std::erase_if(setbacks_, [&](const auto& entry) { return !needed.contains(entry.first); });
   for (const Node& node : roster.cluster().nodes) {
-    if (!needed.contains(node.name) || node.name < self_.name || std::ranges::count(links_, node.name, &Link::peer) != 0) {
+    if (!needed.contains(node.name) || node.name < self_.name ||
+        std::ranges::count(links_, node.name, &Link::peer) != 0) {
       continue;
     }
     const auto setback = setbacks_.find(node.name);
@@ -52,7 +53,8 @@ bool Links::maintain(const Roster& roster) {
 
 std::string Links::reason_to_drop(std::list<Link>::const_iterator link, const Cluster& cluster) const {
   if (std::string failure = link->failure(); !failure.empty() || link->peer().empty()) return failure;
-  if (std::ranges::count(std::next(link), links_.end(), link->peer(), &Link::peer) != 0) return "the peer made a new one";
+  if (std::ranges::count(std::next(link), links_.end(), link->peer(), &Link::peer) != 0)
+    return "the peer made a new one";
   // An accepted link may be ahead of the scheduler's news, so only the dialler judges by it.
   const auto node = std::ranges::find(cluster.nodes, link->peer(), &Node::name);
   const bool restarted = node != cluster.nodes.end() && node->incarnation != link->peer_incarnation();

@@ -25,8 +25,8 @@ class LocalRank {
   int outbox_fd() const { return descriptors_[1].get(); }
   int eventfd() const { return descriptors_[2].get(); }
 
-  // Registers the outbox when its first reader on another node appears. The control thread calls this before it hands the
-  // rank to a feed.
+  // Registers the outbox when its first reader on another node appears. The control thread calls this before it hands
+  // the rank to a feed.
   void register_outbox(Transport& transport);
   const Region* outbox() const { return outbox_.get(); }
 

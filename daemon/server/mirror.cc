@@ -20,7 +20,8 @@ bool Mirror::receive(const Notice& notice, std::span<const std::byte> header_byt
     return true;
   }
   // A block that was chosen for other readers comes again once the sender has the new offer.
-  if (notice.epoch != readers.epoch || notice.stage >= layout_.blocks || header_bytes.size() > sizeof(Header)) return false;
+  if (notice.epoch != readers.epoch || notice.stage >= layout_.blocks || header_bytes.size() > sizeof(Header))
+    return false;
   Header header;
   std::ranges::copy(header_bytes, reinterpret_cast<std::byte*>(&header));
   if (header.used_words() * sizeof(uint64_t) != header_bytes.size()) return false;
@@ -47,7 +48,8 @@ void Mirror::admit(const MirrorReaders& readers) {
     header.ranks &= ~newcomers;
     control_.slot(stage).publish(header);
     control_.head().publications.fetch_add(1);
-    for (const auto& reader : readers.ranks) reader->bell().ring();  // One may have looked while it was being rewritten.
+    for (const auto& reader : readers.ranks)
+      reader->bell().ring();  // One may have looked while it was being rewritten.
   }
 }
 

@@ -27,8 +27,9 @@ class Mirror {
 
   // On the poller. Returns whether the control thread has news to act on.
   bool receive(const Notice& notice, std::span<const std::byte> header_bytes, const MirrorReaders& readers);
-  // On the poller, before a new reader is given the mirror: strikes from each request those who were not yet reading when
-  // it came. A successor must not serve a request that its predecessor may have finished; open ones are sent again.
+  // On the poller, before a new reader is given the mirror: strikes from each request those who were not yet reading
+  // when it came. A successor must not serve a request that its predecessor may have finished; open ones are sent
+  // again.
   void admit(const MirrorReaders& readers);
 
   bool writer_lost() const { return writer_lost_.load(); }

@@ -29,7 +29,7 @@ struct PollTable {
   };
   struct Link {
     std::vector<Outgoing> feeds;
-    std::vector<Incoming> mirrors;        // Sorted by id.
+    std::vector<Incoming> mirrors;         // Sorted by id.
     std::shared_ptr<DataConnection> data;  // Destroyed ahead of the memory that it uses.
   };
 

@@ -14,7 +14,9 @@ void Roster::update(Cluster cluster, Nanos time) {
     }
   }
   std::erase_if(lingering_, [&](const Lingering& old) {
-    const auto succeeds = [&](const Holder& next) { return next.role == old.holder.role && next.rank == old.holder.rank; };
+    const auto succeeds = [&](const Holder& next) {
+      return next.role == old.holder.role && next.rank == old.holder.rank;
+    };
     // A group that has emptied may come back with another spec.
     return listed(old.group).empty() || std::ranges::any_of(listed(old.group), succeeds);
   });
@@ -31,7 +33,8 @@ bool Roster::expire(Nanos time) {
 }
 
 bool Roster::grants(const Claim& claim) const {
-  return std::ranges::count(listed(claim.group.name), Holder{claim.role, claim.rank, claim.incarnation, own_node_}) != 0;
+  return std::ranges::count(listed(claim.group.name), Holder{claim.role, claim.rank, claim.incarnation, own_node_}) !=
+         0;
 }
 
 std::vector<Holder> Roster::holders(const std::string& group, Role role) const {

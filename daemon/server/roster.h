@@ -1,8 +1,8 @@
 // Who holds each rank, as far as this server can tell. A pure state machine.
 //
-// Word of a loss comes by two roads. From the rank's own server it comes behind the rank's last reply, and also while the
-// scheduler is down, so it is believed at once. From the scheduler it may overtake that reply, so a rank on another node is
-// kept for a moment longer.
+// Word of a loss comes by two roads. From the rank's own server it comes behind the rank's last reply, and also while
+// the scheduler is down, so it is believed at once. From the scheduler it may overtake that reply, so a rank on another
+// node is kept for a moment longer.
 #pragma once
 
 #include <set>

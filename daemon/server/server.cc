@@ -113,7 +113,8 @@ void Server::connect_scheduler() {
   };
   try {
     scheduler_.emplace(
-        loop_, dial_tcp(options_.scheduler), [this](Message& message, auto&) { on_scheduler_message(message); }, on_close);
+        loop_, dial_tcp(options_.scheduler), [this](Message& message, auto&) { on_scheduler_message(message); },
+        on_close);
   } catch (const Unavailable& error) {
     return on_close(error.what());
   }
@@ -184,7 +185,8 @@ void Server::reconcile() {
     if (std::ranges::count(granted, session.rank) != 0) {
       inform(session, granted);
     } else if (session.rank) {
-      report_trouble(session, fmt::format("node '{}' is waiting for the scheduler at {}", self_.name, options_.scheduler));
+      report_trouble(session,
+                     fmt::format("node '{}' is waiting for the scheduler at {}", self_.name, options_.scheduler));
     }
   }
 

@@ -1,4 +1,5 @@
-// A node's server. This is its control thread: the Unix socket, the scheduler, and telling each rank where its peers are.
+// A node's server. This is its control thread: the Unix socket, the scheduler, and telling each rank where its peers
+// are.
 #pragma once
 
 #include <list>

@@ -83,7 +83,8 @@ void Wiring::update_feeds(Link& link, const LocalRanks& granted, const LocalRank
     const auto leaver = find_rank(departed, order.offer.writer);
     const auto writer = leaver ? leaver : find_rank(granted, order.offer.writer);
     if (!writer) continue;
-    const bool valid = order.offer.reply_reader >= 0 && order.offer.reply_reader < writer->claim().group.attention_ranks;
+    const bool valid =
+        order.offer.reply_reader >= 0 && order.offer.reply_reader < writer->claim().group.attention_ranks;
     if (!order.writer && valid && attempt(order.offer.writer, [&] { writer->register_outbox(transport_); })) {
       order.writer = writer;
     }
@@ -148,7 +149,8 @@ bool Wiring::attempt(uint64_t incarnation, const Callback& step) {
 Wiring::Source Wiring::source(const LocalRank& reader, const Holder& writer) const {
   // A mirror is handed out only while it is being polled, and so has admitted this reader.
   if (links_.find_up(writer.node) == nullptr) return {nullptr, links_.why_down(writer.node)};
-  if (const auto found = mirrors_.find(key_of(reader, writer)); found != mirrors_.end()) return {found->second.mirror.get()};
+  if (const auto found = mirrors_.find(key_of(reader, writer)); found != mirrors_.end())
+    return {found->second.mirror.get()};
   const auto failure = failures_.find(writer.incarnation);
   return {nullptr, failure == failures_.end() ? "" : failure->second.reason};
 }
@@ -159,7 +161,8 @@ std::string Wiring::trouble_sending(const LocalRank& writer) const {
 }
 
 bool Wiring::unsettled() const {
-  return feeds_retiring_ || std::ranges::any_of(failures_, [](const auto& entry) { return now() >= entry.second.retry_at; });
+  return feeds_retiring_ ||
+         std::ranges::any_of(failures_, [](const auto& entry) { return now() >= entry.second.retry_at; });
 }
 
 }  // namespace afdlink

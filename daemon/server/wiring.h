@@ -1,5 +1,5 @@
-// Decides which mirrors and feeds exist, from the roster, the local ranks and the links as they are now. It can run after
-// any event: what is missing is made, and what is no longer wanted is wound down.
+// Decides which mirrors and feeds exist, from the roster, the local ranks and the links as they are now. It can run
+// after any event: what is missing is made, and what is no longer wanted is wound down.
 #pragma once
 
 #include <map>

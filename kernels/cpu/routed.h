@@ -1,5 +1,5 @@
-// The four steps of a routed exchange on the CPU: pack, permute, reduce, combine. They take block addresses, know nothing
-// of where the blocks live, and allocate nothing.
+// The four steps of a routed exchange on the CPU: pack, permute, reduce, combine. They take block addresses, know
+// nothing of where the blocks live, and allocate nothing.
 #pragma once
 
 #include <cstddef>

@@ -19,8 +19,9 @@ HWY_BEFORE_NAMESPACE();
 namespace afdlink::kernels::HWY_NAMESPACE {
 namespace {
 
-// Results are gathered in a buffer this large and then copied out. Their target's cache lines are with the rank that read
-// the block last; a long copy takes those over whole, where stores spread over a computation fetch them one by one.
+// Results are gathered in a buffer this large and then copied out. Their target's cache lines are with the rank that
+// read the block last; a long copy takes those over whole, where stores spread over a computation fetch them one by
+// one.
 constexpr uint64_t kStagingBytes = 16 << 10;
 constexpr uint64_t kReadAhead = 1024;
 
@@ -38,7 +39,8 @@ HWY_INLINE uint32_t largest_magnitude(const std::byte* group) {
     const hn::Repartition<int16_t, decltype(kF32)> i16;
     auto halves = hn::Zero(i16);
     for (size_t i = 0; i < kScaleGroup; i += pair_values()) {
-      halves = hn::Max(halves, hn::And(hn::LoadU(i16, reinterpret_cast<const int16_t*>(group) + i), hn::Set(i16, 0x7fff)));
+      halves =
+          hn::Max(halves, hn::And(hn::LoadU(i16, reinterpret_cast<const int16_t*>(group) + i), hn::Set(i16, 0x7fff)));
     }
     const auto both = hn::BitCast(kI32, halves);
     return hn::GetLane(hn::MaxOfLanes(kI32, hn::Max(both, hn::ShiftLeft<16>(both)))) & 0xffff0000;
@@ -47,7 +49,8 @@ HWY_INLINE uint32_t largest_magnitude(const std::byte* group) {
   auto largest = hn::Zero(kI32);
   for (size_t i = 0; i < kScaleGroup; i += pair_values()) {
     const Pair values = load_pair<Type>(group + i * size_of(Type));
-    largest = hn::Max(largest, hn::Max(hn::BitCast(kI32, hn::Abs(values.first)), hn::BitCast(kI32, hn::Abs(values.second))));
+    largest =
+        hn::Max(largest, hn::Max(hn::BitCast(kI32, hn::Abs(values.first)), hn::BitCast(kI32, hn::Abs(values.second))));
   }
   return hn::GetLane(hn::MaxOfLanes(kI32, largest));
 }
@@ -155,7 +158,8 @@ void stream_row(const std::byte* row, uint64_t bytes, std::byte* target) {
   const uint64_t end = bytes - (bytes - head) % kCacheLine;
   std::copy_n(row, head, target);
   for (uint64_t at = head; at < end; at += hn::Lanes(kU32) * sizeof(uint32_t)) {
-    hn::Stream(hn::LoadU(kU32, reinterpret_cast<const uint32_t*>(row + at)), kU32, reinterpret_cast<uint32_t*>(target + at));
+    hn::Stream(hn::LoadU(kU32, reinterpret_cast<const uint32_t*>(row + at)), kU32,
+               reinterpret_cast<uint32_t*>(target + at));
   }
   std::copy(row + end, row + bytes, target + end);
 }

@@ -52,7 +52,9 @@ class Bench:
         command = [self.args.bin / "afdlink", "scheduler" if name == "scheduler" else "server", *flags]
         command += [f"--runtime-dir={self.folder}/{name}", f"--cpus={cpu}", "--log-level=error"]
         environment = {key: value for key, value in os.environ.items() if key != "AFDLINK_SOCKET"}
-        process = self.stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
+        process = self.stack.enter_context(
+            subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
+        )
         self.stack.callback(process.terminate)
         return process.stdout.readline().split()[-1], process.pid
 
@@ -61,7 +63,17 @@ class Bench:
         return lambda tokens: figures([*command, tokens, self.args.hidden, *extra], environment)
 
     def mpi(self, case, flags):
-        launcher = ["mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
+        launcher = [
+            "mpirun",
+            "--allow-run-as-root",
+            "-n",
+            "2",
+            "--bind-to",
+            "none",
+            "--mca",
+            "oob_tcp_if_include",
+            "lo",
+        ]
         return self.native("mpi", case, launcher=launcher + flags)
 
     def python(self, case):
@@ -167,8 +179,12 @@ def socket_margin(label):
 
 def print_section(title, rounds_by_tokens, targets):
     def row(label, cell):
-        medians = {n: [{name: t[0] for name, t in one.items()} for one in rounds] for n, rounds in rounds_by_tokens.items()}
-        print(f"| {label} | " + " | ".join(cell(tokens, rounds) for tokens, rounds in medians.items()) + " |", flush=True)
+        medians = {
+            n: [{name: t[0] for name, t in one.items()} for one in rounds] for n, rounds in rounds_by_tokens.items()
+        }
+        print(
+            f"| {label} | " + " | ".join(cell(tokens, rounds) for tokens, rounds in medians.items()) + " |", flush=True
+        )
 
     def time_of(name, _, rounds):
         median = statistics.median(times[name] for times in rounds)
@@ -202,7 +218,9 @@ def main():
         bench = Bench(args, stack)
         if args.only in "Idle server":
             idle = record["Idle server"] = bench.idle_server()
-            print("### Idle server\n\n{core_percent:.2f}% of a core; {own_mb:.1f} MB of its own, ".format(**idle), end="")
+            print(
+                "### Idle server\n\n{core_percent:.2f}% of a core; {own_mb:.1f} MB of its own, ".format(**idle), end=""
+            )
             print("and {shared_mb:.1f} MB of mirrors and ranks' blocks".format(**idle))
         for title, (contestants, targets) in bench.sections().items():
             if args.only not in title:

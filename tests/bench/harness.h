@@ -1,7 +1,7 @@
 // What every contestant does alike: the sizes, the work on each cache line, the cores, and the clock.
 //
-// Each program is run as `PROGRAM CASE TOKENS HIDDEN [ARG...]`, and prints the median and the 99th percentile of a round
-// trip in microseconds.
+// Each program is run as `PROGRAM CASE TOKENS HIDDEN [ARG...]`, and prints the median and the 99th percentile of a
+// round trip in microseconds.
 #pragma once
 
 #include <fmt/core.h>

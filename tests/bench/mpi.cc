@@ -1,7 +1,7 @@
 // Both exchanges with MPI, under `mpirun -n 2`: rank 0 is attention and rank 1 is FFN.
 //
-// The routed one moves what afdlink moves, a row per token each way, with MPI_Alltoallv. Its four steps are plain loops,
-// written so that the compiler can vectorise them.
+// The routed one moves what afdlink moves, a row per token each way, with MPI_Alltoallv. Its four steps are plain
+// loops, written so that the compiler can vectorise them.
 #include <mpi.h>
 
 #include <numeric>
@@ -24,7 +24,8 @@ void dense(const Run& run, int side) {
     MPI_Send(outgoing.data(), static_cast<int>(outgoing.size()), MPI_BYTE, 1 - side, 0, MPI_COMM_WORLD);
   };
   const auto receive = [&] {
-    MPI_Recv(incoming.data(), static_cast<int>(incoming.size()), MPI_BYTE, 1 - side, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Recv(incoming.data(), static_cast<int>(incoming.size()), MPI_BYTE, 1 - side, 0, MPI_COMM_WORLD,
+             MPI_STATUS_IGNORE);
     touch(incoming.data(), incoming.size());
   };
   if (side == 0) {
@@ -36,7 +37,8 @@ void dense(const Run& run, int side) {
 
 class Routed {
  public:
-  Routed(const Run& run, int side) : run_(run), side_(side), group_(run.routed_group()), layout_(routed_layout(group_)) {}
+  Routed(const Run& run, int side)
+      : run_(run), side_(side), group_(run.routed_group()), layout_(routed_layout(group_)) {}
 
   void attention() {
     const workload::Tokens tokens(group_, run_.tokens, 1);
@@ -82,10 +84,13 @@ class Routed {
   std::byte* request_row(uint64_t token) const {
     return requests_.data() + layout_.rows_offset(run_.tokens) + token * layout_.row_stride();
   }
-  uint16_t* row_of(const Mapping& rows, int64_t row) const { return reinterpret_cast<uint16_t*>(rows.data()) + row * run_.hidden; }
+  uint16_t* row_of(const Mapping& rows, int64_t row) const {
+    return reinterpret_cast<uint16_t*>(rows.data()) + row * run_.hidden;
+  }
 
   void pack(const workload::Tokens& tokens, const uint16_t* __restrict x) const {
-    for (size_t i = 0; i < tokens.ids.size(); ++i) routes()[i] = {0, static_cast<uint16_t>(tokens.ids[i]), tokens.weights[i]};
+    for (size_t i = 0; i < tokens.ids.size(); ++i)
+      routes()[i] = {0, static_cast<uint16_t>(tokens.ids[i]), tokens.weights[i]};
     for (int token = 0; token < run_.tokens; ++token) {
       auto* __restrict values = reinterpret_cast<uint8_t*>(request_row(token));
       auto* scales = reinterpret_cast<float*>(request_row(token) + layout_.scales_offset());

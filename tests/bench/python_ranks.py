@@ -105,7 +105,9 @@ def gloo_routed(side, tokens, hidden, _):
     sizes = [tokens * TOPK * 8, tokens * TOPK * 4, tokens * groups * 4, tokens * hidden]
     request = torch.empty(sum(sizes), dtype=torch.uint8)
     dtypes = [torch.int64, torch.float32, torch.float32, torch.float8_e4m3fn]
-    ids, weights, scales, values = (p.view(d).view(tokens, -1) for p, d in zip(request.split(sizes), dtypes, strict=True))
+    ids, weights, scales, values = (
+        p.view(d).view(tokens, -1) for p, d in zip(request.split(sizes), dtypes, strict=True)
+    )
     reply = torch.empty(tokens, hidden, dtype=torch.bfloat16)
     x, own_ids, own_weights = inputs(tokens, hidden)
     dirty = lines(x)

@@ -20,7 +20,8 @@ class Endpoint {
     const ucp_params_t parameters{.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     ucp_context_h context = nullptr;
     check(ucp_init(&parameters, nullptr, &context));
-    const ucp_worker_params_t worker{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = UCS_THREAD_MODE_SINGLE};
+    const ucp_worker_params_t worker{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                     .thread_mode = UCS_THREAD_MODE_SINGLE};
     check(ucp_worker_create(context, &worker, &worker_));
 
     ucp_address_t* address = nullptr;

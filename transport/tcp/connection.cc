@@ -34,7 +34,8 @@ bool TcpConnection::write(const Write& write) {
   outgoing.pieces.clear();
   outgoing.pieces.add(outgoing.envelope.data(), preamble.envelope_bytes());
   for (const Range& range : write.ranges) {
-    std::byte* data = static_cast<const TcpRegion*>(write.source)->locate(Region::Use::kSource, write.source_base, range);
+    std::byte* data =
+        static_cast<const TcpRegion*>(write.source)->locate(Region::Use::kSource, write.source_base, range);
     if (data == nullptr) {
       fail("a write lies outside its source");
       return false;

@@ -81,7 +81,8 @@ class TcpConnection : public Connection {
   Fd socket_;
 
   std::array<Outgoing, kQueueDepth> queue_;
-  size_t front_ = 0;  // The oldest unfinished write. It stays put while the queue is empty, which keeps that slot in cache.
+  size_t front_ =
+      0;  // The oldest unfinished write. It stays put while the queue is empty, which keeps that slot in cache.
 
   std::array<std::byte, kStagingBytes> staging_;
   std::span<std::byte> staged_;  // Received, and not yet looked at.

@@ -66,7 +66,8 @@ void VerbsConnection::confirm(const std::string& answer) {
   std::istringstream fields(answer);
   fields >> receive.dest_qp_num >> receive.rq_psn >> path.dlid >> path.grh.dgid.global.subnet_prefix >>
       path.grh.dgid.global.interface_id >> mtu >> peer_headers_.address >> peer_headers_.key;
-  if (!fields || mtu < IBV_MTU_256 || mtu > IBV_MTU_4096) throw InvalidArgument("the peer's verbs address is malformed");
+  if (!fields || mtu < IBV_MTU_256 || mtu > IBV_MTU_4096)
+    throw InvalidArgument("the peer's verbs address is malformed");
   receive.path_mtu = std::min(static_cast<ibv_mtu>(mtu), port_.attributes().active_mtu);
   path.port_num = port_.number();
   path.is_global = port_.is_ethernet() ? 1 : 0;  // InfiniBand addresses by LID.
@@ -74,8 +75,14 @@ void VerbsConnection::confirm(const std::string& answer) {
   path.grh.hop_limit = 255;
   modify(receive, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
                       IBV_QP_MIN_RNR_TIMER);
-  // Seven tries of 67 ms give up on a dead path in half a second. A receiver that is only slow is waited for without end.
-  modify({.qp_state = IBV_QPS_RTS, .sq_psn = first_psn_, .max_rd_atomic = 1, .timeout = 14, .retry_cnt = 6, .rnr_retry = 7},
+  // Seven tries of 67 ms give up on a dead path in half a second. A receiver that is only slow is waited for without
+  // end.
+  modify({.qp_state = IBV_QPS_RTS,
+          .sq_psn = first_psn_,
+          .max_rd_atomic = 1,
+          .timeout = 14,
+          .retry_cnt = 6,
+          .rnr_retry = 7},
          IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 

@@ -1,6 +1,6 @@
 // A reliable queue pair. A write is one chain of work requests behind one doorbell: an RDMA write per range, and then a
-// write with immediate that puts the header in the peer's ring. Only that last one is signalled, and its completion at the
-// receiver proves that the ranges are visible.
+// write with immediate that puts the header in the peer's ring. Only that last one is signalled, and its completion at
+// the receiver proves that the ranges are visible.
 #pragma once
 
 #include <array>

@@ -1,0 +1,64 @@
+# Each target installs what it needs (with apt, and with pip into build/venv), builds, and runs.
+comma := ,
+JOBS ?= $(shell nproc)
+VENV := build/venv
+PYTHON := PYTHONPATH=$(CURDIR)/build/release/python $(VENV)/bin/python
+WITH_PYTHON := -DAFDLINK_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+EVERYTHING := -DAFDLINK_TESTS=ON -DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON)
+
+configure = cmake -S . -B build/$(1) -G Ninja -DCMAKE_CXX_COMPILER_LAUNCHER=ccache $(2)
+compile = $(call configure,$(1),$(2)) && cmake --build build/$(1) --parallel $(JOBS) $(3)
+files = $(shell git ls-files --cached --others --exclude-standard $(1))
+SCRIPTS := .ci/run deploy/install-deps tests/rdma/guest tests/rdma/init tests/rdma/suite
+
+.PHONY: build demo install test sanitize lint format bench clean deps-build deps-test deps-bench deps-lint
+
+build: deps-build
+	$(call compile,release,,--target afdlink)
+
+demo: build
+	build/release/bin/afdlink demo
+
+install: build
+	cmake --install build/release
+
+test: deps-test $(VENV)/ready
+	$(call compile,release,-DAFDLINK_TESTS=ON $(WITH_PYTHON))
+	ctest --test-dir build/release --output-on-failure
+	$(PYTHON) -m pytest
+
+sanitize: deps-test
+	$(call compile,asan,-DAFDLINK_TESTS=ON -DCMAKE_BUILD_TYPE=None "-DAFDLINK_SANITIZE=address$(comma)undefined")
+	ctest --test-dir build/asan --output-on-failure
+	$(call compile,tsan,-DAFDLINK_TESTS=ON -DCMAKE_BUILD_TYPE=None -DAFDLINK_SANITIZE=thread)
+	TSAN_OPTIONS=halt_on_error=1 setarch -R ctest --test-dir build/tsan --output-on-failure
+
+lint: deps-test deps-bench deps-lint $(VENV)/ready
+	clang-format-16 --dry-run --Werror $(call files,'*.cc' '*.h')
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+	shellcheck $(SCRIPTS)
+	$(call configure,lint,$(EVERYTHING))
+	echo $(call files,'*.cc') | xargs -n 1 -P $(JOBS) clang-tidy-16 -p build/lint --quiet
+
+format: deps-lint $(VENV)/ready
+	clang-format-16 -i $(call files,'*.cc' '*.h')
+	$(VENV)/bin/ruff format .
+
+bench: deps-bench $(VENV)/ready
+	$(call compile,release,-DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON))
+	$(PYTHON) tests/bench/compare.py build/release/bin $(BENCH_FLAGS)
+
+clean:
+	rm -rf build
+
+deps-build deps-test deps-bench deps-lint: deps-%:
+	deploy/install-deps $*
+
+$(VENV)/ready: pyproject.toml
+	deploy/install-deps python
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --upgrade pip
+	$(VENV)/bin/pip install --quiet --group dev
+	touch $@

@@ -1,0 +1,45 @@
+"""pip builds and installs the package. To spare a download, the new environment borrows PyTorch from this one."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["checkout", "git_url_without_verbs"])
+def test_pip_install_gives_the_package_and_the_command(tmp_path, source):
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", venv, cwd=tmp_path)
+    install = [venv / "bin/pip", "install", "--no-deps", "--verbose"]
+    if source == "checkout":
+        run(*install, ROOT, cwd=tmp_path)
+    else:
+        repository = shutil.copytree(ROOT, tmp_path / "repository", ignore=shutil.ignore_patterns("build", ".git"))
+        for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+            run("git", *step, cwd=repository)
+        log = run(
+            *install, "--config-settings=cmake.define.AFDLINK_VERBS=OFF", f"git+{repository.as_uri()}", cwd=tmp_path
+        )
+        assert "left out the verbs transport" in log
+
+    demo = run(venv / "bin/afdlink", "demo", "--layers", "2", cwd=tmp_path)
+    assert "12 of 12 results match" in demo
+    (site_packages,) = venv.glob("lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert (site_packages / "afdlink/py.typed").exists()
+    assert "[[2., 2." in run(venv / "bin/python", ROOT / "client/python/examples/quickstart.py", cwd=tmp_path)

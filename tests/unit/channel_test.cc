@@ -1,0 +1,90 @@
+#include "afdlink/proto/channel.h"
+
+#include <sys/socket.h>
+
+#include "afdlink/base/waiting.h"
+#include "afdlink/proto/block.h"
+#include "support/expect.h"
+
+namespace afdlink::test {
+namespace {
+
+using ::testing::HasSubstr;
+
+class Channels : public ::testing::Test {
+ protected:
+  Channels() {
+    std::array<int, 2> ends{};
+    checked(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), "create a socket pair");
+    far_ = Fd(ends[0]);
+    near_.emplace(
+        loop_, Fd(ends[1]),
+        [this](Message& message, std::vector<Fd>& descriptors) {
+          received_.emplace_back(message, descriptors.size());
+          if (std::holds_alternative<Attached>(message)) loop_.stop();
+        },
+        [this](const std::string& reason) {
+          closed_because_ = reason;
+          near_.reset();
+          loop_.stop();
+        });
+  }
+
+  // Returns why the channel closed.
+  std::string feed(FramePrefix prefix, const std::string& text) {
+    const std::string frame = std::string(reinterpret_cast<const char*>(&prefix), sizeof prefix) + text;
+    EXPECT_EQ(::write(far_.get(), frame.data(), frame.size()), frame.size());
+    loop_.run();
+    return closed_because_;
+  }
+
+  std::string feed(const std::string& text) {
+    return feed({.format_version = kFormatVersion, .bytes = static_cast<uint32_t>(text.size())}, text);
+  }
+
+  EventLoop loop_;
+  Fd far_;
+  std::optional<Channel> near_;
+  std::vector<std::pair<Message, size_t>> received_;
+  std::string closed_because_;
+};
+
+TEST_F(Channels, KeepDescriptorsWithTheirMessagesPastAFullSocket) {
+  Channel sender(
+      loop_, std::move(far_), [](auto&, auto&) {}, [](auto&) {});
+  const Fd fd = create_eventfd();
+  const std::string text = "\"é\"" + std::string(1 << 20, 'x');
+  sender.send(Release{UINT64_MAX}, {fd.get()});
+  sender.send(Trouble{text});
+  sender.send(Attached{}, {fd.get(), fd.get(), fd.get()});
+  loop_.run();
+  ASSERT_EQ(received_.size(), 3);
+  EXPECT_EQ(std::get<Release>(received_[0].first).incarnation, UINT64_MAX);
+  EXPECT_EQ(std::get<Trouble>(received_[1].first).text, text);
+  EXPECT_EQ(std::tuple(received_[0].second, received_[1].second, received_[2].second), std::tuple(1, 0, 3));
+}
+
+TEST_F(Channels, RefuseAnotherVersionNamingBoth) {
+  EXPECT_THAT(feed({.format_version = 99}, ""),
+              HasSubstr(fmt::format("version 99, and this program has {}", kFormatVersion)));
+}
+
+TEST_F(Channels, RefuseAnotherProtocol) { EXPECT_THAT(feed({.magic = 0x20544547}, ""), HasSubstr("does not speak")); }
+
+TEST_F(Channels, RefuseAHugeFrameBeforeItArrives) {
+  EXPECT_THAT(feed({.format_version = kFormatVersion, .bytes = UINT32_MAX}, ""), HasSubstr("4194304"));
+}
+
+TEST_F(Channels, RefuseBytesThatAreNotJson) { EXPECT_THAT(feed("{\"type\":\xff"), HasSubstr("malformed")); }
+
+TEST_F(Channels, RefuseAMissingField) { EXPECT_THAT(feed(R"({"type":"release"})"), HasSubstr("malformed")); }
+
+TEST_F(Channels, RefuseDescriptorsThatNeverCame) {
+  const std::string text = encode(Attached{});
+  EXPECT_THAT(
+      feed({.format_version = kFormatVersion, .bytes = static_cast<uint32_t>(text.size()), .descriptors = 1}, text),
+      HasSubstr("descriptors"));
+}
+
+}  // namespace
+}  // namespace afdlink::test

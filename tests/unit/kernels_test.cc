@@ -1,0 +1,206 @@
+// The scalar conversions against their definitions, and each vector target against the scalar reference.
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <random>
+
+#include "afdlink/kernels/cpu/routed.h"
+#include "afdlink/kernels/cpu/rows.h"
+#include "afdlink/kernels/reference.h"
+#include "support/expect.h"
+
+namespace afdlink::kernels {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+using Bytes = std::vector<std::byte>;
+
+// Checks each finite code of a format, and the floats at and beside the midpoint to the next code.
+void check_format(int mantissa_bits, int bias, uint32_t last, uint32_t sign, const auto& encode, const auto& decode) {
+  const auto value_of = [&](uint32_t code) {
+    const uint32_t exponent = code >> mantissa_bits;
+    const uint32_t significand = (code & ((1U << mantissa_bits) - 1)) | (exponent == 0 ? 0 : 1U << mantissa_bits);
+    return std::ldexp(significand, std::max<int>(exponent, 1) - bias - mantissa_bits);
+  };
+  for (uint32_t code = 0; code <= last; ++code) {
+    const auto value = static_cast<float>(value_of(code));
+    ASSERT_EQ(bits_of(decode(code)), bits_of(value));
+    ASSERT_EQ(bits_of(decode(code | sign)), bits_of(-value));
+    ASSERT_EQ(encode(-value), code | sign);
+    const auto midpoint = static_cast<float>((value_of(code) + value_of(code + 1)) / 2);
+    ASSERT_EQ(encode(std::nextafter(midpoint, 0.0F)), code);
+    ASSERT_EQ(encode(midpoint), code + code % 2);
+    ASSERT_EQ(encode(std::nextafter(midpoint, INFINITY)), code + 1);
+  }
+}
+
+TEST(Numbers, Bfloat16RoundsToNearestEven) { check_format(7, 127, 0x7f7f, 0x8000, to_bfloat16, from_bfloat16); }
+TEST(Numbers, Float16RoundsToNearestEven) { check_format(10, 15, 0x7bff, 0x8000, to_float16, from_float16); }
+TEST(Numbers, Fp8RoundsToNearestEven) { check_format(3, 7, 0x7e, 0x80, to_fp8, from_fp8); }
+
+TEST(Numbers, NansAndInfinitiesSurvive) {
+  EXPECT_EQ(to_bfloat16(float_of(0xffffffff)), 0x7fc0);
+  EXPECT_EQ(to_float16(float_of(0xff800001)), 0x7e00);
+  EXPECT_EQ(from_float16(to_float16(-1e9F)), -INFINITY);
+  EXPECT_TRUE(std::isnan(from_float16(0x7c01)));
+  EXPECT_TRUE(std::isnan(from_fp8(0xff)));
+}
+
+class Target : public ::testing::TestWithParam<int64_t> {
+ protected:
+  Target() { hwy::SetSupportedTargetsForTest(GetParam()); }
+  ~Target() override { hwy::SetSupportedTargetsForTest(0); }
+
+  // Ordinary values at some scale, values that tie when they are rounded, or any bits at all.
+  Bytes random_row(Float type, uint64_t hidden) {
+    Bytes row(hidden * size_of(type));
+    const uint64_t kind = random_() % 4;
+    const int exponent = static_cast<int>(random_() % 60) - 40;
+    std::vector<float> values(hidden);
+    for (float& value : values) {
+      const auto steps = static_cast<float>(static_cast<int>(random_() % 57) - 28);
+      value = kind == 0
+                  ? std::ldexp(steps, 4 - static_cast<int>(random_() % 16))
+                  : std::ldexp(std::normal_distribution<float>()(random_), exponent - static_cast<int>(random_() % 20));
+    }
+    if (kind == 1) values[random_() % hidden] = std::array{INFINITY, -INFINITY, NAN, -0.0F}[random_() % 4];
+    reference::narrow(type, values, row.data());
+    if (kind == 2) std::ranges::generate(row, [&] { return static_cast<std::byte>(random_()); });
+    return row;
+  }
+
+  void for_random_rows(const std::function<void(Float, uint64_t)>& check) {
+    for (const Float type : {Float::kBfloat16, Float::kFloat16, Float::kFloat32}) {
+      for (uint64_t hidden = 1; hidden < 300 && !HasFailure(); ++hidden) check(type, hidden);
+      for (const uint64_t hidden : {2880, 7168, 8192, 16384, 16385, 40001}) check(type, hidden);
+    }
+  }
+
+  static void expect_quantised_like_the_reference(Float type, const Bytes& row) {
+    const uint64_t hidden = row.size() / size_of(type);
+    std::vector<float> values(hidden);
+    reference::widen(type, row.data(), values);
+    std::vector<uint8_t> codes(hidden), expected_codes(hidden);
+    std::vector<float> scales((hidden + 127) / 128), expected_scales(scales.size());
+    quantise_row(type, row.data(), hidden, codes.data(), scales.data());
+    reference::quantise(values, expected_codes.data(), expected_scales.data());
+    EXPECT_EQ(codes, expected_codes) << hidden;
+    EXPECT_TRUE(std::ranges::equal(scales, expected_scales, {}, bits_of, bits_of)) << hidden;
+  }
+
+  std::mt19937_64 random_{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+};
+INSTANTIATE_TEST_SUITE_P(On, Target, ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& test) { return hwy::TargetName(test.param); });
+
+TEST_P(Target, QuantisesLikeTheReference) {
+  for_random_rows(
+      [&](Float type, uint64_t hidden) { expect_quantised_like_the_reference(type, random_row(type, hidden)); });
+}
+
+TEST_P(Target, QuantisesEverySixteenBitValueLikeTheReference) {
+  for (const Float type : {Float::kBfloat16, Float::kFloat16}) {
+    for (const float largest : {448.0F, 1.0F, 300.0F}) {
+      std::vector<float> values;
+      for (uint32_t bits = 0; bits < 0x10000; ++bits) {
+        if (values.size() % kScaleGroup == 0) values.push_back(largest);
+        const float value = type == Float::kFloat16 ? from_float16(bits) : from_bfloat16(bits);
+        if (std::abs(value) <= largest) values.push_back(value);
+      }
+      Bytes row(2 * values.size());
+      reference::narrow(type, values, row.data());
+      expect_quantised_like_the_reference(type, row);
+    }
+  }
+}
+
+TEST_P(Target, ZerosGetAFiniteScaleAndANanSpoilsOnlyItsGroup) {
+  std::vector<float> row(256);
+  row[200] = NAN;
+  std::vector<uint8_t> codes(256);
+  std::array<float, 2> scales{};
+  quantise_row(Float::kFloat32, reinterpret_cast<const std::byte*>(row.data()), 256, codes.data(), scales.data());
+  EXPECT_THAT(scales, ElementsAre(1e-4F * (1.0F / 448), ::testing::IsNan()));
+  EXPECT_THAT(std::vector(codes.begin(), codes.begin() + 128), Each(0));
+  EXPECT_THAT(std::vector(codes.begin() + 128, codes.end()), Each(0x7f));
+}
+
+TEST_P(Target, SumsLikeTheReference) {
+  for_random_rows([&](Float type, uint64_t hidden) {
+    std::vector<Bytes> rows(1 + random_() % 11);
+    std::vector<Term> terms;
+    const float start = hidden % 2 == 0 ? 0.0F : -0.0F;
+    std::vector<float> sum(hidden, start);
+    for (Bytes& row : rows) {
+      row = random_row(type, hidden);
+      terms.push_back({row.data(), std::normal_distribution<float>()(random_), row.data()});
+      reference::accumulate(type, row.data(), terms.back().weight, sum);
+    }
+    Bytes result(rows[0].size()), expected(result.size());
+    sum_rows(type, start, terms, hidden, result.data());
+    reference::narrow(type, sum, expected.data());
+    EXPECT_EQ(result, expected) << hidden;
+  });
+}
+
+TEST_P(Target, StreamsAtAnyAlignment) {
+  const Bytes source = random_row(Float::kFloat32, 100);
+  for (size_t offset = 0; offset < 70; ++offset) {
+    for (const size_t bytes : {0, 1, 63, 64, 200, 400}) {
+      Bytes target(500), expected(500);
+      stream_row(source.data(), bytes, &target[offset]);
+      finish_streaming();
+      std::copy_n(source.begin(), bytes, &expected[offset]);
+      ASSERT_EQ(target, expected);
+    }
+  }
+}
+
+// A request from one sender to FFN rank 0, whose token t is quantised already, as bytes of value `first + t`.
+struct Request {
+  static constexpr RoutedLayout kLayout{.hidden = 200, .topk = 2, .wire = Wire::kFp8E4m3};
+
+  Request(int first, const std::vector<Route>& routes)
+      : tokens(routes.size() / 2), block(kLayout.request_bytes(tokens)) {
+    Bytes x;
+    std::vector<float> scales;
+    for (uint64_t token = 0; token < tokens; ++token) {
+      x.insert(x.end(), 200, static_cast<std::byte>(first + token));
+      scales.insert(scales.end(), 2, static_cast<float>(first + token));
+    }
+    pack(kLayout, routes.data(), std::vector<uint64_t>(tokens, 1), x.data(), scales.data(), block.data());
+  }
+
+  bool read() { return selection.read(kLayout, block.data(), tokens, 0); }
+
+  uint64_t tokens;
+  Bytes block;
+  Selection selection{4, 2, 3};
+};
+
+TEST(Permute, OrdersByExpertThenSenderThenTokenAndPadsWithValidRows) {
+  Request first(10, {{0, 2}, {0, 0}, {1, 0}, {}, {0, 0}, {1, 1}});
+  Request second(20, {{0, 0}, {}});
+  ASSERT_TRUE(first.read() && second.read());
+  const std::array selections{&first.selection, &second.selection};
+  std::array<int64_t, 3> offsets{}, counts{};
+  Rows rows{offsets, counts};
+  assign_rows(selections, 2, rows);
+  EXPECT_THAT(counts, ElementsAre(3, 0, 1));
+  EXPECT_THAT(offsets, ElementsAre(0, 4, 4));
+  ASSERT_EQ(rows.total, 6);
+
+  Bytes tokens(rows.total * 200, std::byte{0xff});
+  std::vector<float> scales(rows.total * 2, NAN);
+  permute(Request::kLayout, selections, rows, tokens.data(), scales.data());
+  EXPECT_THAT(scales, ElementsAre(10, 10, 12, 12, 20, 20, 1, 1, 10, 10, 1, 1));
+  Bytes expected;
+  for (const int value : {10, 12, 20, 0, 10, 0}) expected.insert(expected.end(), 200, static_cast<std::byte>(value));
+  EXPECT_EQ(tokens, expected);
+}
+
+TEST(Permute, RefusesAnExpertThatTheRankDoesNotHave) { EXPECT_FALSE(Request(0, {{0, 3}, {}}).read()); }
+
+}  // namespace
+}  // namespace afdlink::kernels
