@@ -34,16 +34,16 @@ sanitize: deps-test
 	TSAN_OPTIONS=halt_on_error=1 setarch -R ctest --test-dir build/tsan --output-on-failure
 
 lint: deps-test deps-bench deps-lint $(VENV)/ready
-	clang-format-16 --dry-run --Werror $(call files,'*.cc' '*.h')
+	@clang-format-16 --dry-run --Werror $(call files,'*.cc' '*.h')
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	shellcheck $(SCRIPTS)
 	$(call configure,lint,$(EVERYTHING))
-	echo $(call files,'*.cc') | xargs -n 1 -P $(JOBS) clang-tidy-16 -p build/lint --quiet
+	@echo $(call files,'*.cc') | xargs -n 1 -P $(JOBS) clang-tidy-16 -p build/lint --quiet
 
 format: deps-lint $(VENV)/ready
-	clang-format-16 -i $(call files,'*.cc' '*.h')
+	@clang-format-16 -i $(call files,'*.cc' '*.h')
 	$(VENV)/bin/ruff format .
 
 bench: deps-bench $(VENV)/ready

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -58,12 +59,11 @@ void Channel::flush() {
     msghdr header{.msg_iov = &data, .msg_iovlen = 1};
     DescriptorBuffer buffer;
     if (const size_t count = frame.descriptors.size(); count != 0) {
-      static_assert(sizeof(Fd) == sizeof(int));
       header.msg_control = buffer.bytes.data();
       header.msg_controllen = CMSG_SPACE(count * sizeof(int));
       cmsghdr* rights = CMSG_FIRSTHDR(&header);
       *rights = {.cmsg_len = CMSG_LEN(count * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-      std::memcpy(CMSG_DATA(rights), frame.descriptors.data(), count * sizeof(int));
+      std::ranges::transform(frame.descriptors, reinterpret_cast<int*>(CMSG_DATA(rights)), &Fd::get);
     }
     const ssize_t sent = ::sendmsg(socket_.get(), &header, MSG_NOSIGNAL);
     if (sent < 0 && errno == EAGAIN) return watch_.when_writable([this] { flush(); });

@@ -27,7 +27,8 @@ class Reserve {
     return {mapping.release(), [this, power](Mapping* released) {
               std::unique_ptr<Mapping> idle(released);
               const uint64_t size = idle->size();
-              if ((idle_bytes_ += size) > kMostIdleBytes || !pools_[power].put(std::move(idle))) idle_bytes_ -= size;
+              if (idle_bytes_.fetch_add(size) + size > kMostIdleBytes || !pools_[power].put(std::move(idle)))
+                idle_bytes_ -= size;
             }};
   }
 

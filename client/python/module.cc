@@ -91,7 +91,7 @@ KeptByRank keep(std::span<const RankTensors> all, const OutputsByRank& out, cons
   return kept;
 }
 
-nb::dict to_dict(KeptByRank all) {
+nb::dict to_dict(KeptByRank&& all) {
   nb::dict by_rank;
   for (auto& [rank, tensors] : all) {
     nb::list capsules;

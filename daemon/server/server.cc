@@ -81,7 +81,8 @@ void Server::attach(SessionRef session, const Claim& claim, std::vector<Fd>& des
   }
   session->rank = std::make_shared<LocalRank>(claim, std::move(descriptors));
   session->told.resize(claim.group.ranks(other(claim.role)));
-  if ((session->process = peer_process(session->channel->socket()))) {
+  session->process = peer_process(session->channel->socket());
+  if (session->process) {
     session->exit_watch.emplace(loop_, session->process.get()).when_readable([this, session] {
       detach(session, "its process exited");
     });

@@ -2,9 +2,14 @@
 
 Every contestant runs once per round, in turn, so that a slow spell of the machine falls on all of them. A time is the
 median over the rounds of each round's median, and a ratio the median of each round's ratio. It needs two idle cores.
+
+Two cores that share a last-level cache ("near") pass a flag back and forth in under 0.33 µs; others ("far") take about
+three times as long, and every figure changes with that. A hypervisor may move a machine's cores at any time, so each
+round is filed under the distance that was measured both before and after it, or else dropped.
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -21,6 +26,7 @@ from pathlib import Path
 import afdlink
 
 HERE = Path(__file__).parent
+NEAR_US = 0.33
 MPI_SHARED_MEMORY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 MPI_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
 
@@ -80,13 +86,15 @@ class Bench:
         command = [sys.executable, HERE / "python_ranks.py", case]
         return lambda tokens: figures([*command, tokens, self.args.hidden, self.sockets[0], *self.cpus], {})
 
+    def distance(self):
+        return "near" if self.native("floor", "flag")(1)[0] < NEAR_US else "far"
+
     def sections(self):
         """Title -> (contestants, targets)."""
         here, apart = (self.sockets[0],) * 2, self.sockets
         return {
             "Dense, one node": (
                 {
-                    "Floor: a flag each way": self.native("floor", "flag"),
                     "Floor: in place": self.native("floor", "in-place"),
                     "afdlink, in place": self.native("afdlink", "in-place", *here),
                     "afdlink, request copied in": self.native("afdlink", "copy-request", *here),
@@ -130,7 +138,7 @@ class Bench:
         }
 
     def idle_server(self, seconds=5):
-        """With a DeepSeek-sized group attached across both nodes. Shared memory is the ranks' blocks and the mirrors."""
+        """With a DeepSeek-sized group attached across both nodes."""
         group = afdlink.Group("idle", 2, 2, 7168, 128, moe=afdlink.Moe(256, 8, "fp8_e4m3"))
         pid = self.server_pids[0]
         with ExitStack() as stack:
@@ -197,6 +205,7 @@ def print_section(title, rounds_by_tokens, targets):
     print(f"\n### {title}\n")
     row("Tokens", lambda tokens, _: str(tokens))
     print("|---|" + "--:|" * len(rounds_by_tokens))
+    row("Rounds", lambda _, rounds: str(len(rounds)))
     for name in next(iter(rounds_by_tokens.values()))[0]:
         row(name, partial(time_of, name))
     for target in targets:
@@ -225,11 +234,15 @@ def main():
         for title, (contestants, targets) in bench.sections().items():
             if args.only not in title:
                 continue
-            record[title] = {
-                tokens: [{name: run(tokens) for name, run in contestants.items()} for _ in range(args.rounds)]
-                for tokens in args.tokens
-            }
-            print_section(title, record[title], targets)
+            record[title] = {"near": {n: [] for n in args.tokens}, "far": {n: [] for n in args.tokens}}
+            for _, tokens in itertools.product(range(args.rounds), args.tokens):
+                before = bench.distance()
+                times = {name: run(tokens) for name, run in contestants.items()}
+                if bench.distance() == before:
+                    record[title][before][tokens].append(times)
+            for distance, rounds in record[title].items():
+                if any(rounds.values()):
+                    print_section(f"{title}, {distance} cores", {n: r for n, r in rounds.items() if r}, targets)
     if args.json:
         args.json.write_text(json.dumps(record))
 

@@ -60,8 +60,8 @@ class Property : public ClusterTest {
   }
 
   void check_group(const Group& group) {
-    std::vector<Attention> senders;
-    std::vector<Ffn> servers;
+    std::deque<Attention> senders;
+    std::deque<Ffn> servers;
     for (int rank = 0; rank < group.attention_ranks; ++rank) senders.emplace_back(group, rank, anywhere());
     for (int rank = 0; rank < group.ffn_ranks; ++rank) servers.emplace_back(group, rank, FfnOptions{anywhere()});
     for (Attention& sender : senders) sender.wait_ready();
@@ -85,7 +85,7 @@ class Property : public ClusterTest {
     }
   }
 
-  std::mt19937 random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): each case seeds it.
+  std::mt19937 random_;
 };
 FOR_EACH_TOPOLOGY(Property);
 

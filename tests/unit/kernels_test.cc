@@ -89,7 +89,7 @@ class Target : public ::testing::TestWithParam<int64_t> {
     EXPECT_TRUE(std::ranges::equal(scales, expected_scales, {}, bits_of, bits_of)) << hidden;
   }
 
-  std::mt19937_64 random_{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937_64 random_{1};
 };
 INSTANTIATE_TEST_SUITE_P(On, Target, ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& test) { return hwy::TargetName(test.param); });

@@ -28,7 +28,7 @@ TEST(RoutedRanges, MergeAcrossSmallGapsOnly) {
 TEST(RoutedRanges, CoverEveryNeededRowHoweverScattered) {
   const RoutedLayout layout{.hidden = 7168, .topk = 8, .wire = Wire::kFp8E4m3};
   std::vector<uint64_t> row_readers(4096);
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(1);
   for (uint64_t& readers : row_readers) readers = random() % 10 == 0 ? 1 : 2;
   const std::vector<Range> ranges = ranges_for(layout, row_readers, 1);
   for (uint64_t token = 0; token < row_readers.size(); ++token) {

@@ -69,7 +69,7 @@ class RemoteExperts(nn.Module):
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         # A long prompt goes in pieces, with one in flight on each stage.
         group = self.attention.group
-        pieces = zip(*(tensor.split(group.max_tokens) for tensor in (x, topk_ids, topk_weights)), strict=True)
+        pieces = zip(*(torch.split(tensor, group.max_tokens) for tensor in (x, topk_ids, topk_weights)), strict=True)
         handles: list[afdlink.Handle] = []
         results = []
         for index, (rows, ids, weights) in enumerate(pieces):
