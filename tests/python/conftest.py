@@ -7,6 +7,7 @@ import pytest
 
 import afdlink
 
+ROOT = Path(__file__).parents[2]
 EXECUTABLE = Path(afdlink.__file__).parent / "bin" / "afdlink"
 
 
@@ -20,6 +21,10 @@ def cluster(request):
 def name(request):
     """A group name that no other test uses."""
     return re.sub(r"\W", "_", request.node.name)[-100:]
+
+
+def readme_example():
+    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 
 def eventually(condition):

@@ -7,11 +7,11 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from conftest import readme_example
 
 import afdlink
 
@@ -270,6 +270,5 @@ threading.Thread(target=ffn.receive, daemon=True).start()
     assert run_python("-c", script).stdout == "{0: []}\n"
 
 
-def test_quickstart_runs():
-    script = Path(__file__).parents[2] / "client/python/examples/quickstart.py"
-    assert run_python(script).stdout == "tensor([[2., 2., 2., 2., 2., 2., 2., 2.]])\n"
+def test_readme_example_runs():
+    assert run_python("-c", readme_example()).stdout == "tensor([[2., 2., 2., 2., 2., 2., 2., 2.]])\n"

@@ -5,11 +5,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
+from conftest import ROOT, readme_example
 
 
 def run(*command, cwd):
@@ -42,4 +40,4 @@ def test_pip_install_gives_the_package_and_the_command(tmp_path, source):
     (site_packages,) = venv.glob("lib/*/site-packages")
     (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert (site_packages / "afdlink/py.typed").exists()
-    assert "[[2., 2." in run(venv / "bin/python", ROOT / "client/python/examples/quickstart.py", cwd=tmp_path)
+    assert "[[2., 2." in run(venv / "bin/python", "-c", readme_example(), cwd=tmp_path)
