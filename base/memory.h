@@ -11,8 +11,13 @@ namespace afdlink {
 // A multiple of the page size of every platform we run on. Offsets passed to Mapping are multiples of it.
 inline constexpr uint64_t kMapAlignment = 64 << 10;
 
+uint64_t installed_memory();
+
 // A zeroed memfd whose pages exist and whose size is sealed, so no holder can make another's access fault.
 Fd create_shared_memory(const char* name, uint64_t bytes);
+
+// From now on, only the mappings that exist can write to it.
+void forbid_new_writers(int fd);
 
 // Throws InvalidArgument unless `fd` is a memfd that has these bytes and cannot shrink.
 void check_shared_memory(int fd, uint64_t offset, uint64_t bytes);

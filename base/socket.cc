@@ -5,11 +5,14 @@
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <fstream>
+#include <sstream>
 
 namespace afdlink {
 namespace {
@@ -71,10 +74,33 @@ bool connect_to(const Fd& socket, const Address& address) {
 }
 
 template <typename Address>
-Fd dial(int family, const Address& address, const std::string& name) {
-  Fd socket = open_socket(family);
+Fd dial(Fd socket, const Address& address, const std::string& name) {
   if (!connect_to(socket, address)) throw Unavailable("cannot connect to {}: {}", name, errno_text());
   return socket;
+}
+
+ucred unix_peer(const Fd& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  checked(::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "identify a socket's peer");
+  return peer;
+}
+
+// On loopback the other end is in the kernel's table of sockets too, with its owner.
+std::optional<uid_t> owner_in_tcp_table(const sockaddr_in& own, const sockaddr_in& peer) {
+  const std::string established = fmt::format(" {:08X}:{:04X} {:08X}:{:04X} 01 ", peer.sin_addr.s_addr, ntohs(peer.sin_port),
+                                              own.sin_addr.s_addr, ntohs(own.sin_port));
+  std::ifstream table("/proc/self/net/tcp");
+  for (std::string line; std::getline(table, line);) {
+    const size_t found = line.find(established);
+    if (found == std::string::npos) continue;
+    std::string skipped;
+    uid_t user = 0;
+    uint64_t inode = 0;
+    std::istringstream(line.substr(found + established.size())) >> skipped >> skipped >> skipped >> user >> skipped >> inode;
+    if (inode != 0) return user;  // A socket that no process holds is listed as root's.
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -92,7 +118,13 @@ std::string local_address(const Fd& socket) {
                      ntohs(address.sin_port));
 }
 
-Fd dial_tcp(const std::string& address) { return dial(AF_INET, tcp_address(address), address); }
+Fd dial_tcp(const std::string& address, const std::string& from_host) {
+  Fd socket = open_socket(AF_INET);
+  const sockaddr_in from = tcp_address(from_host + ":0");
+  enable(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT);
+  checked(::bind(socket.get(), reinterpret_cast<const sockaddr*>(&from), sizeof from), "bind a socket");
+  return dial(std::move(socket), tcp_address(address), address);
+}
 
 Fd listen_unix(const std::string& path) {
   const sockaddr_un address = unix_address(path);
@@ -101,14 +133,30 @@ Fd listen_unix(const std::string& path) {
     if (connect_to(probe, address)) throw Unavailable("another server listens on {}; choose another --socket", path);
     if (errno == ECONNREFUSED) ::unlink(path.c_str());
   }
-  return listen_on(AF_UNIX, address, path);
+  Fd socket = listen_on(AF_UNIX, address, path);
+  checked(::chmod(path.c_str(), 0660), "set a socket's permissions");
+  return socket;
 }
 
-Fd dial_unix(const std::string& path) { return dial(AF_UNIX, unix_address(path), path); }
+Fd dial_unix(const std::string& path) { return dial(open_socket(AF_UNIX), unix_address(path), path); }
 
 Fd accept_connection(const Fd& listener) {
   return Fd(::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
+
+std::optional<uid_t> peer_user(const Fd& socket) {
+  sockaddr_in own{};
+  sockaddr_in peer{};
+  socklen_t own_size = sizeof own;
+  socklen_t peer_size = sizeof peer;
+  checked(::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&own), &own_size), "read a socket's address");
+  if (own.sin_family == AF_UNIX) return unix_peer(socket).uid;
+  if (::getpeername(socket.get(), reinterpret_cast<sockaddr*>(&peer), &peer_size) < 0) return std::nullopt;
+  const std::optional<uid_t> user = owner_in_tcp_table(own, peer);
+  return user ? user : owner_in_tcp_table(own, peer);  // A table that changes while it is read may skip a line.
+}
+
+Fd open_peer_process(const Fd& socket) { return Fd(static_cast<int>(::syscall(SYS_pidfd_open, unix_peer(socket).pid, 0))); }
 
 bool await_fd(int fd, short events, Nanos timeout) {
   const Nanos deadline = now() + timeout;

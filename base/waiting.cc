@@ -1,11 +1,14 @@
 #include "afdlink/base/waiting.h"
 
+#include <linux/futex.h>
 #include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include <array>
+#include <climits>
 
 namespace afdlink {
 
@@ -45,22 +48,28 @@ Pacer::Step pace(Nanos waiting_since, Nanos time) {
   return step;
 }
 
+void Bell::wake_all() {
+  rings.fetch_add(1);
+  ::syscall(SYS_futex, &rings, FUTEX_WAKE, INT_MAX);
+}
+
+void Bell::block(uint32_t heard, Nanos limit) {
+  const timespec timeout{.tv_sec = limit / 1s, .tv_nsec = (limit % 1s).count()};
+  ::syscall(SYS_futex, &rings, FUTEX_WAIT, heard, &timeout);
+}
+
 Fd create_eventfd() { return Fd(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")); }
 
 void signal_eventfd(int fd) { ::eventfd_write(fd, 1); }
 
-Sleeper::Sleeper(int eventfd) : epoll_(checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll instance")) {
-  add(eventfd, EPOLLIN);
-}
+Sleeper::Sleeper() : epoll_(checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll instance")) {}
 
-void Sleeper::watch(int fd) { add(fd, EPOLLIN | EPOLLOUT); }
-
-void Sleeper::unwatch(int fd) { ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
-
-void Sleeper::add(int fd, uint32_t events) {
-  epoll_event event{.events = events | EPOLLET};
+void Sleeper::watch(int fd, bool also_writable) {
+  epoll_event event{.events = EPOLLET | EPOLLIN | (also_writable ? uint32_t{EPOLLOUT} : 0)};
   checked(::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event), "watch a descriptor");
 }
+
+void Sleeper::unwatch(int fd) { ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
 
 void Sleeper::block(Nanos limit) {
   std::array<epoll_event, 16> events;

@@ -53,7 +53,7 @@ bool wait_until(Nanos timeout, Ready&& ready, Sleep&& sleep) {
   const Nanos deadline = start + std::min(timeout, kForever);
   for (Nanos time = start; time < deadline; time = now()) {
     const Pacer::Step step = pace(start, time);
-    // epoll counts in milliseconds, so the last one is polled.
+    // Sleeps overshoot, and epoll counts in milliseconds, so the last one is polled.
     if (step == Pacer::Step::kSleep && deadline - time >= 1ms && sleep(std::min(deadline - time, kMaxSleep))) {
       return true;
     }
@@ -64,27 +64,54 @@ bool wait_until(Nanos timeout, Ready&& ready, Sleep&& sleep) {
   return false;
 }
 
+// Counts a thread among the sleepers for as long as it lives. Whoever wakes it first makes a sequentially consistent write
+// of what it waits for: then either the waker sees the announcement, or the sleeper's last poll sees the write.
+class Announcement {
+ public:
+  explicit Announcement(std::atomic<uint32_t>& sleepers) : sleepers_(sleepers) { sleepers_.fetch_add(1); }
+  Announcement(const Announcement&) = delete;
+  Announcement& operator=(const Announcement&) = delete;
+  ~Announcement() { sleepers_.fetch_sub(1); }
+
+ private:
+  std::atomic<uint32_t>& sleepers_;
+};
+
+// Where a rank's threads sleep, in shared memory. It is a futex because ringing one can never block, whatever its owner
+// does; the owner of an eventfd could stall a poller that writes to it.
+struct Bell {
+  std::atomic<uint32_t> sleepers;
+  std::atomic<uint32_t> rings;
+
+  void ring() {
+    if (sleepers.load() != 0) wake_all();
+  }
+
+  // The `sleep` of wait_until.
+  template <typename Ready>
+  bool sleep(Nanos limit, Ready&& ready) {
+    const Announcement announcement(sleepers);
+    const uint32_t heard = rings.load();
+    if (ready()) return true;
+    block(heard, limit);
+    return false;
+  }
+
+ private:
+  void wake_all();
+  void block(uint32_t heard, Nanos limit);
+};
+
 Fd create_eventfd();
 void signal_eventfd(int fd);
 
-// Wakes another process's sleeping threads. Ring it after a sequentially consistent write of what they wait for: either
-// the ringer sees a sleeper's announcement, or the sleeper's last poll sees the write.
-struct Bell {
-  const std::atomic<uint32_t>* sleepers = nullptr;
-  int eventfd = -1;
-
-  void ring() const {
-    if (sleepers != nullptr && sleepers->load() != 0) signal_eventfd(eventfd);
-  }
-};
-
-// Where one thread sleeps. It watches its eventfd edge-triggered and never reads it, so any number of Sleepers can
-// share one eventfd without taking each other's wake-ups.
+// Where a poller sleeps: on its connections, and on an eventfd for each of those who may wake it. It watches them
+// edge-triggered and never reads one, so nobody can make it block or take another's wake-up.
 class Sleeper {
  public:
-  explicit Sleeper(int eventfd);
+  Sleeper();
 
-  void watch(int fd);  // Also wakes when `fd` becomes readable or writable.
+  void watch(int fd, bool also_writable);
   void unwatch(int fd);
 
   // The `sleep` of wait_until.
@@ -97,18 +124,6 @@ class Sleeper {
   }
 
  private:
-  class Announcement {
-   public:
-    explicit Announcement(std::atomic<uint32_t>& sleepers) : sleepers_(sleepers) { sleepers_.fetch_add(1); }
-    Announcement(const Announcement&) = delete;
-    Announcement& operator=(const Announcement&) = delete;
-    ~Announcement() { sleepers_.fetch_sub(1); }
-
-   private:
-    std::atomic<uint32_t>& sleepers_;
-  };
-
-  void add(int fd, uint32_t events);
   void block(Nanos limit);
 
   Fd epoll_;

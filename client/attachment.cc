@@ -1,44 +1,31 @@
 #include "afdlink/client/attachment.h"
 
-#include <sys/socket.h>
-
-#include <csignal>
-
-#include "afdlink/base/socket.h"
+#include "afdlink/base/bits.h"
 
 namespace afdlink {
-namespace {
 
-constexpr Nanos kReconnectEvery = 20ms;
+OwnMemory::OwnMemory(const OutboxLayout& layout)
+    : control_fd(ControlArea::create(layout)),
+      outbox_fd(create_shared_memory("afdlink-outbox", layout.outbox_bytes())),
+      control(control_fd.get(), layout, Access::kWrite),
+      outbox(outbox_fd.get(), 0, layout.outbox_bytes(), Access::kWrite) {}
 
-}  // namespace
-
-Attachment::Attachment(std::string socket, Claim claim, const OwnDescriptors& descriptors, Bell own_bell)
-    : socket_(std::move(socket)), claim_(std::move(claim)), descriptors_(descriptors), own_bell_(own_bell) {
+Attachment::Attachment(Network& network, std::string socket, Claim claim, const OwnMemory& memory)
+    : network_(network),
+      socket_(std::move(socket)),
+      claim_(std::move(claim)),
+      memory_(memory),
+      ticker_(network.every(kTick, [this] { tick(); })) {
   change_view([&](View& view) { view.peers.resize(claim_.group.ranks(other(claim_.role))); });
   try {
     connect();
   } catch (const Unavailable& error) {
     throw Unavailable("{}; is a server running? Start one with `afdlink up` or `afdlink server`", error.what());
   }
-  background_->thread = std::thread([this] { run(); });
-}
-
-Attachment::~Attachment() {
-  close();
-  if (background_->pid != ::getpid()) std::ignore = background_.release();
-}
-
-void Attachment::close() {
-  if (background_->pid != ::getpid()) return;
-  std::call_once(background_->closed, [this] {
-    end(ErrorCode::kUnavailable, "it is closed");
-    background_->thread.join();
-  });
 }
 
 void Attachment::check() const {
-  if (state() != State::kEnded) return;
+  if (!ended()) return;
   const std::lock_guard lock(mutex_);
   throw_error(ending_.code, ending_.reason);
 }
@@ -48,39 +35,47 @@ std::shared_ptr<const View> Attachment::view() const {
   return view_;
 }
 
-void Attachment::run() {
-  sigset_t all;  // The application's signals are for its own threads.
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  ::pthread_setname_np(::pthread_self(), "afdlink-rank");
-  try {
-    background_->loop.run();
-  } catch (const std::exception& error) {
-    end(ErrorCode::kUnavailable, error.what());
-  }
-  // A forked child may hold the socket too, so closing it would not tell the server.
-  if (background_->channel) ::shutdown(background_->channel->socket(), SHUT_RDWR);
-  background_->channel.reset();
-}
-
 void Attachment::connect() {
-  background_->channel.emplace(
-      background_->loop, dial_unix(socket_), [this](Message& message, std::vector<Fd>& fds) { handle(message, fds); },
-      [this](const std::string& reason) { on_disconnect(reason); });
-  background_->channel->send(claim_,
-                             {descriptors_.control.get(), descriptors_.outbox.get(), descriptors_.eventfd.get()});
+  channel_ = network_.dial(Network::Scope::kNode, socket_);
+  channel_->open([this](const Message& message, std::vector<Fd>& fds) { handle(message, fds); },
+                 [this](const std::string& reason) { on_disconnect(reason); });
+  channel_->send(claim_, {memory_.control_fd.get(), memory_.outbox_fd.get()});
 }
 
-void Attachment::handle(Message& message, std::vector<Fd>& descriptors) {
+void Attachment::tick() {
+  if (ended()) return hang_up();
+  if (channel_) {
+    if (++ticks_ % kTicksPerHeartbeat == 0) channel_->send(Heartbeat{cleared_drains()});
+    return;
+  }
   try {
-    std::visit(
-        Overloaded{[&](const Peer& peer) { on_peer(peer, descriptors); },
-                   [&](const Attached&) { on_attached(descriptors); },
-                   [&](const Trouble& trouble) { change_view([&](View& view) { view.trouble = trouble.text; }); },
-                   [&](const Refusal& refusal) { end(refusal.code, refusal.reason); }, kUnexpected},
-        std::as_const(message));
+    connect();
+  } catch (const Unavailable&) {  // Still down, which the view already says.
+  }
+}
+
+std::vector<uint64_t> Attachment::cleared_drains() const {
+  uint64_t awaited = 0;
+  for (const Dependence& stage : dependences_) {
+    if (const uint64_t version = stage.choosing.load(); version != 0 && version < view_->version) return {};
+    awaited |= stage.readers.load();
+  }
+  std::vector<uint64_t> cleared;
+  for (int rank = 0; const PeerView& peer : view_->peers) {
+    if (peer.drain != 0 && (awaited & bit(rank)) == 0) cleared.push_back(peer.drain);
+    ++rank;
+  }
+  return cleared;
+}
+
+void Attachment::handle(const Message& message, std::vector<Fd>& descriptors) {
+  try {
+    std::visit(Overloaded{[&](const Peer& peer) { on_peer(peer, descriptors); }, [&](const Attached&) { on_attached(descriptors); },
+                          [&](const Trouble& trouble) { change_view([&](View& view) { view.trouble = trouble.text; }); },
+                          [&](const Refusal& refusal) { end(State::kRefused, refusal.code, refusal.reason); }, kUnexpected},
+               message);
   } catch (const Error& error) {
-    end(ErrorCode::kUnavailable, error.what());
+    end(State::kRefused, ErrorCode::kUnavailable, error.what());
   }
 }
 
@@ -100,32 +95,25 @@ void Attachment::on_peer(const Peer& peer, std::vector<Fd>& descriptors) {
     } else if (peer.incarnation != known.incarnation) {
       known.presence = Presence::kLost;
     }
+    known.suspect = peer.suspect;
+    known.drain = peer.drain;
   });
 }
 
 void Attachment::on_attached(std::vector<Fd>& descriptors) {
   check_range("the number of the server's descriptors", std::ssize(descriptors), 2, 2);
-  auto server = std::make_shared<ServerBell>(
-      ServerBell{ControlArea(descriptors[0].get(), {}, Access::kRead), std::move(descriptors[1])});
+  auto server = std::make_shared<Doorbell>(Doorbell{ControlArea(descriptors[0].get(), {}, Access::kRead), std::move(descriptors[1])});
   claim_.held = true;
   change_view([&](View& view) { view.server = server; });
   State attaching = State::kAttaching;
   state_.compare_exchange_strong(attaching, State::kAttached);
-  own_bell_.ring();
+  memory_.control.head().bell.ring();
 }
 
 void Attachment::on_disconnect(const std::string& reason) {
-  background_->channel.reset();
-  if (!claim_.held) return end(ErrorCode::kUnavailable, fmt::format("lost the server at {}: {}", socket_, reason));
   // Peers on this node are still read in place, and the others are not lost just because the server is.
-  change_view([&](View& view) { view.trouble = fmt::format("the server at {} is down", socket_); });
-  background_->reconnect.emplace(background_->loop, kReconnectEvery, [this] {
-    try {
-      connect();
-      background_->reconnect.reset();
-    } catch (const Unavailable&) {  // NOLINT(bugprone-empty-catch): still down, which the view already says.
-    }
-  });
+  change_view([&](View& view) { view.trouble = fmt::format("the server at {} is down ({})", socket_, reason); });
+  channel_.reset();
 }
 
 void Attachment::change_view(const std::function<void(View&)>& change) {
@@ -138,7 +126,7 @@ void Attachment::change_view(const std::function<void(View&)>& change) {
     previous = std::exchange(view_, next);
   }
   view_version_.store(next->version);
-  own_bell_.ring();
+  memory_.control.head().bell.ring();
   // A block published under the previous view did not wake readers that it lacked.
   for (int peer = 0; peer < std::ssize(next->peers); ++peer) {
     if (!previous || previous->peers[peer].blocks != next->peers[peer].blocks) next->wake_reader(peer);
@@ -146,19 +134,19 @@ void Attachment::change_view(const std::function<void(View&)>& change) {
   if (previous && previous->server != next->server) next->wake_server();
 }
 
-void Attachment::end(ErrorCode code, const std::string& reason) {
+void Attachment::end(State state, ErrorCode code, const std::string& reason) {
   {
     const std::lock_guard lock(mutex_);
-    if (state() == State::kEnded) return;
-    const std::string rank = fmt::format("{} of group '{}'", rank_name(claim_.role, claim_.rank), claim_.group.name);
-    const bool was_attached = state() == State::kAttached;
-    ending_ = {was_attached ? ErrorCode::kUnavailable : code,
-               was_attached ? fmt::format("{} cannot be used: {}", rank, reason)
-                            : fmt::format("cannot attach {}: {}", rank_name(claim_.role, claim_.rank), reason)};
-    state_.store(State::kEnded);
+    if (ended()) return;
+    const std::string rank = rank_name(claim_.role, claim_.rank);
+    if (state_.load() == State::kAttached) {
+      ending_ = {ErrorCode::kUnavailable, fmt::format("{} of group '{}' cannot be used: {}", rank, claim_.group.name, reason)};
+    } else {
+      ending_ = {code, fmt::format("cannot attach {}: {}", rank, reason)};
+    }
+    state_.store(state);
   }
-  own_bell_.ring();
-  background_->loop.stop();
+  memory_.control.head().bell.ring();
 }
 
 }  // namespace afdlink

@@ -1,73 +1,80 @@
-// A rank's background thread: it holds the connection to the server, attaches again after a server restart, and turns
-// what the server says into Views.
+// A rank's connection to its server. It attaches again after a server restart, shows that the rank is alive, and turns what
+// the server says into Views. One thread drives its Network; any thread may read its state.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <thread>
 
 #include "afdlink/client/view.h"
-#include "afdlink/proto/channel.h"
+#include "afdlink/proto/network.h"
 
 namespace afdlink {
 
-// The descriptors of the rank's own memory.
-struct OwnDescriptors {
-  Fd control;
-  Fd outbox;
-  Fd eventfd;
+// The rank's own memory.
+struct OwnMemory {
+  explicit OwnMemory(const OutboxLayout& layout);
+
+  Fd control_fd;
+  Fd outbox_fd;
+  ControlArea control;
+  Mapping outbox;
+};
+
+// Which FFN ranks one of an attention rank's stages depends on, so that a drain can tell when nothing waits on a rank.
+struct alignas(64) Dependence {
+  // While a dispatch chooses its readers: a version no newer than that of the view which it uses. Otherwise zero.
+  std::atomic<uint64_t> choosing = 0;
+  std::atomic<uint64_t> readers = 0;  // Of the open request.
 };
 
 class Attachment {
  public:
-  enum class State : uint8_t { kAttaching, kAttached, kEnded };
+  enum class State : uint8_t { kAttaching, kAttached, kClosed, kRefused };
 
-  // Throws Unavailable if no server listens on `socket`. `own_bell` wakes this rank's waiting threads.
-  Attachment(std::string socket, Claim claim, const OwnDescriptors& descriptors, Bell own_bell);
-  ~Attachment();
+  // Throws Unavailable if no server listens on `socket`.
+  Attachment(Network& network, std::string socket, Claim claim, const OwnMemory& memory);
 
-  void close();
+  // The first ending is the one that `check` reports. It wakes the rank's waiting threads.
+  void end(State state, ErrorCode code, const std::string& reason);
+  // Only while nothing drives the network.
+  void hang_up() { channel_.reset(); }
 
   State state() const { return state_.load(); }
+  bool ended() const { return state() >= State::kClosed; }
   // Throws why the attachment ended, if it has.
   void check() const;
 
   uint64_t view_version() const { return view_version_.load(); }
   std::shared_ptr<const View> view() const;
+  Dependence& dependence(int stage) { return dependences_[stage]; }
 
  private:
-  void run();
   void connect();
-  void handle(Message& message, std::vector<Fd>& descriptors);
+  void tick();
+  void handle(const Message& message, std::vector<Fd>& descriptors);
   void on_peer(const Peer& peer, std::vector<Fd>& descriptors);
   void on_attached(std::vector<Fd>& descriptors);
   void on_disconnect(const std::string& reason);
   void change_view(const std::function<void(View&)>& change);
-  void end(ErrorCode code, const std::string& reason);
+  std::vector<uint64_t> cleared_drains() const;
 
+  Network& network_;
   const std::string socket_;
   Claim claim_;
-  const OwnDescriptors& descriptors_;
-  const Bell own_bell_;
+  const OwnMemory& memory_;
 
   mutable std::mutex mutex_;  // For the two members below. Callers take it only when an atomic says that they changed.
   std::shared_ptr<const View> view_;
   Refusal ending_;
   std::atomic<uint64_t> view_version_ = 0;
   std::atomic<State> state_ = State::kAttaching;
+  std::array<Dependence, kMaxStages> dependences_;
 
-  // A forked child shares these descriptors with its parent and has no such thread, so it leaves all of this alone.
-  struct Background {
-    const pid_t pid = ::getpid();
-    EventLoop loop;
-    std::optional<Channel> channel;
-    std::optional<Ticker> reconnect;
-    std::once_flag closed;
-    std::thread thread;
-  };
-  std::unique_ptr<Background> background_ = std::make_unique<Background>();
+  int64_t ticks_ = 0;
+  std::unique_ptr<Channel> channel_;
+  Subscription ticker_;
 };
 
 }  // namespace afdlink

@@ -10,18 +10,26 @@
 namespace afdlink {
 namespace {
 
-// Each expert's live replicas; failing those, the ones that have yet to come.
+// How gladly new work is given to a rank; lower is better.
+enum class Standing : uint8_t { kReady, kDrained, kSuspect, kAwaited, kLost };
+
+Standing standing(const PeerView& peer) {
+  if (peer.presence != Presence::kLive) return peer.presence == Presence::kLost ? Standing::kLost : Standing::kAwaited;
+  if (peer.suspect) return Standing::kSuspect;
+  return peer.drain != 0 ? Standing::kDrained : Standing::kReady;
+}
+
+// Each expert gets those of its replicas that have the best standing.
 void list_replicas(const Moe& moe, const View& view, kernels::ReplicaTable& table) {
   std::vector<std::vector<Route>> by_expert(moe.experts);
-  std::vector<bool> has_live(moe.experts);
-  for (const Presence presence : {Presence::kLive, Presence::kAwaited}) {
-    for (size_t ffn = 0; ffn < moe.placement.size(); ++ffn) {
-      if (view.peers[ffn].presence != presence) continue;
-      for (uint16_t local = 0; const int id : moe.placement[ffn]) {
-        if (presence == Presence::kLive) has_live[id] = true;
-        if (presence == Presence::kLive || !has_live[id]) by_expert[id].push_back({static_cast<uint16_t>(ffn), local});
-        ++local;
-      }
+  std::vector<Standing> best(moe.experts, Standing::kAwaited);
+  for (size_t ffn = 0; ffn < moe.placement.size(); ++ffn) {
+    const Standing own = standing(view.peers[ffn]);
+    for (uint16_t local = 0; const int id : moe.placement[ffn]) {
+      if (own < best[id]) by_expert[id].clear();
+      best[id] = std::min(best[id], own);
+      if (own == best[id]) by_expert[id].push_back({static_cast<uint16_t>(ffn), local});
+      ++local;
     }
   }
   table = {{0}, {}};
@@ -44,6 +52,7 @@ struct Stage {
 
   kernels::ReplicaTable replicas;
   uint64_t replicas_version = 0;  // Of the view that they come from.
+  uint64_t undrained = 0;
   std::vector<Route> routes;
   std::vector<uint64_t> next_row_readers;  // A dispatch that is refused leaves the open request's alone.
   std::vector<uint64_t> row_readers;
@@ -94,7 +103,11 @@ class Attention::Impl {
   // Touches only private memory, so that a refusal sends nothing.
   void route(Stage& stage, const kernels::Routing& routing, const Moe& moe) const {
     const View& view = stage.request.current_view();
-    if (std::exchange(stage.replicas_version, view.version) != view.version) list_replicas(moe, view, stage.replicas);
+    if (std::exchange(stage.replicas_version, view.version) != view.version) {
+      list_replicas(moe, view, stage.replicas);
+      stage.undrained = 0;
+      for (int ffn = 0; ffn < rank.peers(); ++ffn) stage.undrained |= view.peers[ffn].drain == 0 ? bit(ffn) : 0;
+    }
     const auto bad =
         kernels::route(rank.routed(), routing, stage.replicas, stage.routes.data(), stage.next_row_readers.data());
     if (!bad) return;
@@ -144,6 +157,7 @@ Handle Attention::dispatch(const Tensor& x, const Tensor& ids, const Tensor& wei
   Stage& stage = impl_->stage(options.stage);
   const Request::Turn turn(stage.request);
   stage.request.check_free();
+  const Request::Choosing choosing(stage.request);
   impl_->route(stage, routing, *rank.group().moe);
 
   stage.request.give_up();
@@ -158,7 +172,7 @@ Handle Attention::dispatch(const Tensor& x, const Tensor& ids, const Tensor& wei
   Header header;
   header.kind = Kind::kRouted;
   header.layer = options.layer;
-  header.ranks = low_bits(rank.peers());
+  header.ranks = stage.undrained | needed;
   header.count = routing.tokens;
   header.payload_bytes = rank.routed().request_bytes(routing.tokens);
   return stage.request.post(header, needed);

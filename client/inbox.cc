@@ -126,12 +126,12 @@ Nanos Inbox::due_time(BatchState& batch, const ReceiveOptions& options) const {
   bool complete = true;
   bool all_lost = true;
   for (int sender = 0; sender < rank_.peers(); ++sender) {
-    const Presence presence = batch.wanted[sender] != 0 ? batch.view->peers[sender].presence : Presence::kLost;
-    const bool expected =
-        presence == Presence::kLive || (presence == Presence::kAwaited && options.stage && options.senders);
+    const PeerView& peer = batch.view->peers[sender];
+    const bool present = batch.wanted[sender] != 0 && peer.presence != Presence::kLost;
+    const bool expected = present && (peer.responsive() || (options.stage && options.senders));
     if (!expected) batch.missing[sender] = 0;
     complete = complete && batch.missing[sender] == 0;
-    all_lost = all_lost && presence == Presence::kLost;
+    all_lost = all_lost && !present;
   }
   if (all_lost && options.senders) {
     const auto wanted = [&](int sender) { return batch.wanted[sender] != 0; };

@@ -1,6 +1,7 @@
 // An FFN rank's requests: which are open, which go into the next batch, and whether a reply is still wanted.
 #pragma once
 
+#include "afdlink/base/pool.h"
 #include "afdlink/client/batch_state.h"
 
 namespace afdlink {

@@ -13,6 +13,8 @@
 
 namespace afdlink {
 
+class Network;
+
 // Empty means the rank's own. It may be infinite.
 using TimeLimit = std::optional<Seconds>;
 
@@ -21,6 +23,8 @@ struct RankOptions {
   TimeLimit timeout;   // Empty means 30 s for an attention rank, and none for an FFN rank.
   // Called on a waiting thread at least every 100 ms. What it throws ends that wait, as a timeout would.
   std::function<void()> check_interrupt;
+  // For simulations: the rank gets no thread or socket, and its constructor does not wait to be granted.
+  Network* network = nullptr;
 };
 
 // The tensors of a dense exchange that come from, or go to, one rank.

@@ -34,12 +34,11 @@ Rank::Rank(const Group& group, Role role, int rank, const RankOptions& options)
       incarnation_(random_id()),
       routed_(routed_layout(group_)),
       layout_(outbox_layout(group_, role)),
-      descriptors_{ControlArea::create(layout_), create_shared_memory("afdlink-outbox", layout_.outbox_bytes()),
-                   create_eventfd()},
-      control_(descriptors_.control.get(), layout_, Access::kWrite),
-      outbox_(descriptors_.outbox.get(), 0, layout_.outbox_bytes(), Access::kWrite),
-      attachment_(options.socket.empty() ? default_rank_socket() : options.socket, {group_, role, rank, incarnation_},
-                  descriptors_, own_bell()) {
+      memory_(layout_),
+      background_(new Background(options.network, options.socket.empty() ? default_rank_socket() : options.socket,
+                                 {group_, role, rank, incarnation_}, memory_)),
+      attachment_(background_->attachment()) {
+  if (options.network != nullptr) return;
   const Nanos timeout = std::clamp(timeout_, kMinAttachTimeout, kMaxAttachTimeout);
   if (!wait(timeout, [&] { return attachment_.state() == Attachment::State::kAttached; })) {
     const std::string trouble = attachment_.view()->trouble;

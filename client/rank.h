@@ -1,8 +1,7 @@
 // What attention and FFN ranks have in common: their own blocks, their view of the others, and how they wait.
 #pragma once
 
-#include "afdlink/base/pool.h"
-#include "afdlink/client/attachment.h"
+#include "afdlink/client/background.h"
 #include "afdlink/client/options.h"
 
 namespace afdlink {
@@ -21,8 +20,8 @@ class Rank {
   uint64_t incarnation() const { return incarnation_; }
   int peers() const { return group_.ranks(other(role_)); }
 
-  const ControlArea& control() const { return control_; }
-  std::byte* payload(uint64_t block) const { return outbox_.data() + block * layout_.block_bytes; }
+  const ControlArea& control() const { return memory_.control; }
+  std::byte* payload(uint64_t block) const { return memory_.outbox.data() + block * layout_.block_bytes; }
 
   bool is_current(const View& view) const { return view.version == attachment_.view_version(); }
   // Returns whether the view has changed.
@@ -34,8 +33,8 @@ class Rank {
 
   // Readers can see the block after this. Refresh the view next, and wake those in it.
   void publish(uint64_t block, const Header& header) const {
-    control_.slot(block).publish(header);
-    control_.head().publications.fetch_add(1);  // Also the full fence that a Bell needs.
+    control().slot(block).publish(header);
+    control().head().publications.fetch_add(1);  // Also the full fence that a Bell needs.
   }
 
   // Polls `ready` by the waiting policy. Returns false on a timeout, and throws if the rank ends meanwhile.
@@ -43,32 +42,30 @@ class Rank {
   bool wait(Nanos timeout, Ready&& ready) {
     const auto poll = [&] {
       if (ready()) return true;
-      if (attachment_.state() == Attachment::State::kEnded) check();
+      if (attachment_.ended()) check();
       return false;
     };
     return wait_until(timeout, poll, [&](Nanos limit) {
       if (check_interrupt_) check_interrupt_();
-      std::unique_ptr<Sleeper> sleeper = sleepers_.take();
-      if (!sleeper) sleeper = std::make_unique<Sleeper>(descriptors_.eventfd.get());
-      const bool done = sleeper->sleep(control_.head().sleepers, limit, poll);
-      sleepers_.put(std::move(sleeper));
-      return done;
+      return bell().sleep(limit, poll);
     });
   }
 
   Nanos resolve(TimeLimit timeout) const { return timeout ? to_nanos("timeout", *timeout) : timeout_; }
   static Nanos to_nanos(const char* what, Seconds duration);
 
-  void wake_own_threads() const { own_bell().ring(); }
+  void wake_own_threads() const { bell().ring(); }
   void wait_ready(TimeLimit timeout);
   void check() const { attachment_.check(); }
-  void close() { attachment_.close(); }
+  void close() { background_->close(); }
+  bool refused() const { return attachment_.state() == Attachment::State::kRefused; }
+  Dependence& dependence(int stage) const { return attachment_.dependence(stage); }
   void check_stage(int stage) const { check_range("stage", stage, 0, group_.stages - 1); }
   // Throws Timeout("<this rank> waited <timeout> for <what>").
   [[noreturn]] void time_out(Nanos timeout, const std::string& what) const;
 
  private:
-  Bell own_bell() const { return {&control_.head().sleepers, descriptors_.eventfd.get()}; }
+  Bell& bell() const { return control().head().bell; }
 
   const Group group_;
   const Role role_;
@@ -78,11 +75,9 @@ class Rank {
   const uint64_t incarnation_;
   const RoutedLayout routed_;
   const OutboxLayout layout_;
-  const OwnDescriptors descriptors_;
-  const ControlArea control_;
-  const Mapping outbox_;
-  Pool<Sleeper> sleepers_;
-  Attachment attachment_;
+  const OwnMemory memory_;
+  const std::unique_ptr<Background, Background::Deleter> background_;
+  Attachment& attachment_;
 };
 
 }  // namespace afdlink

@@ -10,6 +10,10 @@ Request::Turn::Turn(Request& request) : request_(request) {
   }
 }
 
+Request::Choosing::Choosing(Request& request) : choosing_(request.rank_.dependence(request.stage_).choosing) {
+  choosing_.store(request.view_ ? request.view_->version : 1);
+}
+
 Request::Request(Rank& rank, int stage)
     : rank_(rank), stage_(stage), handle_{.stage = stage, .incarnation = rank.incarnation()}, replies_(rank.peers()) {}
 
@@ -48,6 +52,7 @@ Handle Request::post(Header& header, uint64_t needed) {
 void Request::publish(Header& header) {
   header.sequence = ++handle_.sequence;
   header.incarnation = handle_.incarnation;
+  rank_.dependence(stage_).readers.store(header.kind == Kind::kNone ? 0 : header.ranks, std::memory_order_release);
   rank_.publish(stage_, header);
   const View& view = current_view();
   for (const int ffn : SetBits(header.ranks)) view.wake_reader(ffn);
@@ -89,7 +94,7 @@ bool Request::poll_replies() {
       replied_ |= bit(ffn);
       continue;
     }
-    if (needed || peer.presence == Presence::kLive) outstanding_ |= bit(ffn);
+    if (needed || peer.responsive()) outstanding_ |= bit(ffn);
     // Each loss is raised once, so that waiting again waits for the successor.
     uint64_t& reported = replies_[ffn].reported_loss;
     if (needed && peer.presence == Presence::kLost && ((reported_ & bit(ffn)) == 0 || reported != peer.incarnation)) {
@@ -135,7 +140,9 @@ void Request::finish() {
       throw Unavailable("{} has been replaced by another process", rank_name(Role::kAttention, rank_.rank()));
     }
   }
+  if (rank_.refused()) rank_.check();
   rank_.control().slot(stage_).close(handle_.sequence);
+  rank_.dependence(stage_).readers.store(0, std::memory_order_release);
   state_ = State::kIdle;
 }
 

@@ -22,6 +22,18 @@ class alignas(128) Request {
     Request& request_;
   };
 
+  // Lives from before a dispatch looks at the view until it has posted, so that a drain cannot slip in between.
+  class Choosing {
+   public:
+    explicit Choosing(Request& request);
+    Choosing(const Choosing&) = delete;
+    Choosing& operator=(const Choosing&) = delete;
+    ~Choosing() { choosing_.store(0, std::memory_order_release); }
+
+   private:
+    std::atomic<uint64_t>& choosing_;
+  };
+
   Request(Rank& rank, int stage);
 
   const View& current_view();

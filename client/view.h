@@ -22,15 +22,15 @@ class PeerBlocks {
   const HeaderSlot& slot(int stage) const { return slots_[stage]; }
   const std::byte* payload(int stage) const { return payloads_.data() + stage * block_bytes_; }
   uint64_t block_bytes() const { return block_bytes_; }
-  bool is_mirror() const { return !eventfd_; }
-  Bell bell() const { return {&control_.head().sleepers, eventfd_.get()}; }  // Not for a mirror.
+  // Empty for a mirror.
+  const std::optional<RemoteBell>& bell() const { return bell_; }
 
  private:
   ControlArea control_;
   const HeaderSlot* slots_;
   uint64_t block_bytes_;
   Mapping payloads_;
-  Fd eventfd_;
+  std::optional<RemoteBell> bell_;
 };
 
 enum class Presence : uint8_t {
@@ -44,9 +44,15 @@ struct PeerView {
   uint64_t incarnation = 0;  // Of `blocks`.
   std::string node;
   std::shared_ptr<const PeerBlocks> blocks;  // Kept after a loss: what it had answered still counts.
+  bool suspect = false;
+  uint64_t drain = 0;
+
+  // Whether it is worth waiting for when it is not needed.
+  bool responsive() const { return presence == Presence::kLive && !suspect; }
 };
 
-struct ServerBell {
+// For waking the server's poller.
+struct Doorbell {
   ControlArea control;
   Fd eventfd;
 };
@@ -54,7 +60,7 @@ struct ServerBell {
 struct View {
   uint64_t version = 0;
   std::vector<PeerView> peers;  // By rank of the other role.
-  std::shared_ptr<const ServerBell> server;
+  std::shared_ptr<const Doorbell> server;
   std::string trouble;  // What is down, for error messages.
 
   // Wakes whoever must act on a block that was just published for this peer.

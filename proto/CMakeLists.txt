@@ -1,4 +1,4 @@
-afdlink_layer(proto block.cc channel.cc dense.cc group.cc messages.cc query.cc tensor.cc)
+afdlink_layer(proto block.cc dense.cc group.cc messages.cc query.cc socket_channel.cc socket_network.cc tensor.cc)
 target_link_libraries(afdlink_proto PUBLIC afdlink::base PRIVATE nlohmann_json::nlohmann_json)
 
 # The kernels may see the routed format and nothing else of this folder.

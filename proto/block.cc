@@ -25,6 +25,11 @@ OutboxLayout outbox_layout(const Group& group, Role writer) {
   return layout;
 }
 
+uint64_t node_bytes(const Group& group, Role role) {
+  const auto total = [](const OutboxLayout& layout) { return layout.control_bytes() + layout.outbox_bytes(); };
+  return total(outbox_layout(group, role)) + group.ranks(other(role)) * total(mirror_layout(group, other(role)));
+}
+
 Fd ControlArea::create(const OutboxLayout& layout) {
   Fd fd = create_shared_memory("afdlink-control", layout.control_bytes());
   checked(::pwrite(fd.get(), &kFormatVersion, sizeof kFormatVersion, offsetof(ControlHead, format_version)),

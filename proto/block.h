@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "afdlink/base/memory.h"
+#include "afdlink/base/waiting.h"
 #include "afdlink/proto/group.h"
 
 namespace afdlink {
@@ -96,10 +97,10 @@ class alignas(128) HeaderSlot {
 };
 static_assert(sizeof(HeaderSlot) == 768);
 
-// The start of a control area. Only its owner writes it.
+// The start of a control area. Only its owner writes it, except that others ring its bell.
 struct ControlHead {
   alignas(128) uint32_t format_version;
-  alignas(128) std::atomic<uint32_t> sleepers;  // Threads that need the owner's eventfd to wake.
+  alignas(128) Bell bell;  // A server's poller uses only its count of sleepers.
   // Advanced after each publish, so that the server polls one word per rank instead of every header.
   alignas(128) std::atomic<uint64_t> publications;
 };
@@ -119,6 +120,9 @@ struct OutboxLayout {
 
 OutboxLayout outbox_layout(const Group& group, Role writer);
 OutboxLayout mirror_layout(const Group& group, Role writer);
+
+// The most shared memory that a rank can take up on its node: its outbox, and a mirror of each peer.
+uint64_t node_bytes(const Group& group, Role role);
 
 // Where, among a writer's blocks, those for one reader start.
 inline uint64_t first_block(const Group& group, Role writer, int reader) {
@@ -143,6 +147,16 @@ class ControlArea {
 
  private:
   OutboxLayout layout_;
+  Mapping mapping_;
+};
+
+// Another rank's bell. Only this much of its control area is mapped for writing.
+class RemoteBell {
+ public:
+  explicit RemoteBell(int control_fd) : mapping_(control_fd, 0, sizeof(ControlHead), Access::kWrite) {}
+  void ring() const { reinterpret_cast<ControlHead*>(mapping_.data())->bell.ring(); }
+
+ private:
   Mapping mapping_;
 };
 

@@ -38,25 +38,28 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moe, experts, topk, wire, placement, activati
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, name, attention_ranks, ffn_ranks, hidden, max_tokens, stages, dtype, moe,
                                    request_bytes, reply_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Refusal, code, reason, incarnation)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held, user, drain)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect, drain)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trouble, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Traffic, transfers, ranges, bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, name, incarnation, address, transport, cpus, pid, links, connected)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Release, incarnation)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holder, role, rank, incarnation, node)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupState, name, attention_ranks, ffn_ranks, holders)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, scheduler_cpus, nodes, groups)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holder, role, rank, incarnation, node, suspect, drain, cleared)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupState, name, attention_ranks, ffn_ranks, holders, user)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, scheduler_cpus, nodes, groups, silence_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkHello, node, incarnation, transport, address)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorOffer, mirror, epoch, writer, readers, reply_reader, address, key)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorOffer, mirror, epoch, writer, readers, reply_reader, reply_incarnation, address, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorWithdrawal, mirror)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Heartbeat, cleared)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, incarnation, silent, cleared)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Drain, group, rank, node, undo)
 
 namespace {
 
 // In the order of Message's alternatives.
 constexpr std::array kTypes{"refusal",          "status_query", "claim",   "attached", "peer",       "trouble",
                             "traffic",          "node",         "release", "cluster",  "link_hello", "mirror_offer",
-                            "mirror_withdrawal"};
+                            "mirror_withdrawal", "heartbeat", "report", "drain"};
 static_assert(kTypes.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>
@@ -83,7 +86,10 @@ std::string encode(const Message& message) {
 
 Message decode(std::string_view text) {
   try {
-    const json in = json::parse(text);
+    const json in = json::parse(text, [](int depth, json::parse_event_t, json&) {
+      check_range("a message's nesting", depth, 0, kMaxNesting);
+      return true;
+    });
     return decode_as(in.at("type").get<std::string>(), in);
   } catch (const json::exception& error) {
     // The library's text quotes the input, which may not be text at all.

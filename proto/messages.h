@@ -24,23 +24,32 @@ struct Refusal {
 // The scheduler answers with Cluster, a server with Traffic.
 struct StatusQuery {};
 
+// Sent every kTicksPerHeartbeat ticks on each connection whose silence matters.
+struct Heartbeat {
+  // From an attention rank: the drains that it has heard of, and that none of its requests waits on.
+  std::vector<uint64_t> cleared;
+};
+
 // ---- Rank and server
 
-// A rank sends it with its control area, its outbox and its eventfd. The server passes it on to the scheduler.
+// A rank sends it with its control area and its outbox. The server passes it on to the scheduler.
 struct Claim {
   Group group;
   Role role = Role::kAttention;
   int rank = 0;
   uint64_t incarnation = 0;
   bool held = false;  // It has been granted before: a daemon restarted.
+  // Set by the server:
+  uint32_t user = 0;
+  uint64_t drain = 0;  // For a scheduler that has forgotten it.
 };
 
-// The claim is granted. Comes with the server's control area and eventfd, after a Peer for each rank of the other role.
+// The claim is granted. Comes with the server's control area and an eventfd that wakes it, after a Peer for each rank of the other role.
 struct Attached {};
 
 enum class Place : uint8_t {
-  kNowhere,  // Vacant, or not reachable yet.
-  kLocal,    // Comes with its control area, outbox and eventfd.
+  kNowhere,  // Vacant, not reachable yet, or where it was before.
+  kLocal,    // Comes with its control area and outbox.
   kMirror,   // Comes with the mirror's control area and outbox.
 };
 
@@ -49,6 +58,10 @@ struct Peer {
   uint64_t incarnation = 0;  // Zero if nobody holds the rank.
   Place place = Place::kNowhere;
   std::string node;
+  bool suspect = false;
+  uint64_t drain = 0;
+
+  bool operator==(const Peer&) const = default;
 };
 
 // What keeps this rank's exchanges from moving, for its error messages. Empty when nothing does.
@@ -83,11 +96,23 @@ struct Release {
   uint64_t incarnation = 0;
 };
 
+// What a server sees of one of its ranks, sent when it changes.
+struct Report {
+  uint64_t incarnation = 0;
+  bool silent = false;
+  std::vector<uint64_t> cleared;  // See Heartbeat.
+
+  bool operator==(const Report&) const = default;
+};
+
 struct Holder {
   Role role = Role::kAttention;
   int rank = 0;
   uint64_t incarnation = 0;
   std::string node;
+  bool suspect = false;
+  uint64_t drain = 0;  // Not zero while new dispatches avoid this FFN rank. Each drain has a value of its own.
+  std::vector<uint64_t> cleared;
 
   bool operator==(const Holder&) const = default;
 };
@@ -97,6 +122,7 @@ struct GroupState {
   int attention_ranks = 0;
   int ffn_ranks = 0;
   std::vector<Holder> holders;
+  uint32_t user = 0;
 
   bool operator==(const GroupState&) const = default;
 };
@@ -106,8 +132,22 @@ struct Cluster {
   std::string scheduler_cpus;
   std::vector<Node> nodes;
   std::vector<GroupState> groups;
+  int64_t silence_ms = 1000;  // After which a rank or a node is suspect.
 
   bool operator==(const Cluster&) const = default;
+};
+
+// From a tool to the scheduler, which answers with a Cluster. It takes the FFN ranks that match every field given.
+struct Drain {
+  std::string group;
+  std::optional<int> rank;
+  std::string node;
+  bool undo = false;
+
+  bool matches(const std::string& group_name, const Holder& holder) const {
+    return holder.role == Role::kFfn && (group.empty() || group == group_name) && rank.value_or(holder.rank) == holder.rank &&
+           (node.empty() || node == holder.node);
+  }
 };
 
 // ---- Server and server
@@ -126,7 +166,8 @@ struct MirrorOffer {
   uint32_t epoch = 0;
   uint64_t writer = 0;   // Its incarnation.
   uint64_t readers = 0;  // Of requests: a mask of FFN ranks.
-  int reply_reader = 0;  // Of replies: the attention rank.
+  int reply_reader = 0;  // Of replies: the attention rank, and its incarnation.
+  uint64_t reply_incarnation = 0;
   uint64_t address = 0;  // With `key`, what the transport needs to write there.
   uint64_t key = 0;
 };
@@ -137,7 +178,9 @@ struct MirrorWithdrawal {
 };
 
 using Message = std::variant<Refusal, StatusQuery, Claim, Attached, Peer, Trouble, Traffic, Node, Release, Cluster,
-                             LinkHello, MirrorOffer, MirrorWithdrawal>;
+                             LinkHello, MirrorOffer, MirrorWithdrawal, Heartbeat, Report, Drain>;
+
+inline constexpr int kMaxNesting = 8;
 
 // JSON: an object with the fields above and a "type". Both throw InvalidArgument.
 std::string encode(const Message& message);

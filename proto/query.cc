@@ -1,43 +1,41 @@
 #include "afdlink/proto/query.h"
 
-#include "afdlink/base/socket.h"
-#include "afdlink/proto/channel.h"
+#include "afdlink/proto/socket_network.h"
 
 namespace afdlink {
 namespace {
 
 template <typename Answer>
-Answer query(Fd socket, const std::string& whom) {
-  EventLoop loop;
-  std::optional<Answer> answer;
+Answer query(Network::Scope scope, const std::string& address, const Message& request) {
+  SocketNetwork network;
+  std::optional<Message> answer;
   std::string failure = "no answer came in 5 s";
-  Channel channel(
-      loop, std::move(socket),
-      [&](Message& message, auto&) {
-        std::visit(Overloaded{[&](const Answer& given) { answer = given; },
-                              [&](const Refusal& refusal) { failure = refusal.reason; }, kUnexpected},
-                   std::as_const(message));
-        loop.stop();
+  const std::unique_ptr<Channel> channel = network.dial(scope, address);
+  channel->open(
+      [&](const Message& message, auto&) {
+        if (!answer) answer = message;
+        network.loop().stop();
       },
       [&](const std::string& reason) {
         failure = reason;
-        loop.stop();
+        network.loop().stop();
       });
-  const Ticker deadline(loop, 5s, [&] { loop.stop(); });
-  channel.send(StatusQuery{});
-  loop.run();
-  if (!answer) throw Unavailable("cannot reach {}: {}", whom, failure);
-  return *answer;
+  const Subscription deadline = network.every(5s, [&] { network.loop().stop(); });
+  channel->send(request);
+  network.loop().run();
+
+  if (answer && std::holds_alternative<Answer>(*answer)) return std::get<Answer>(*answer);
+  if (const auto* refusal = answer ? std::get_if<Refusal>(&*answer) : nullptr) throw_error(refusal->code, refusal->reason);
+  throw Unavailable("cannot reach the {} at {}: {}", scope == Network::Scope::kNode ? "server" : "scheduler", address,
+                    answer ? "its answer makes no sense" : failure);
 }
 
 }  // namespace
 
-Cluster query_scheduler(const std::string& address) {
-  return query<Cluster>(dial_tcp(address), "the scheduler at " + address);
+Cluster query_scheduler(const std::string& address, const Message& request) {
+  return query<Cluster>(Network::Scope::kCluster, address, request);
 }
 
-Traffic query_server(const std::string& socket_path) {
-  return query<Traffic>(dial_unix(socket_path), "the server at " + socket_path);
-}
+Traffic query_server(const std::string& socket_path) { return query<Traffic>(Network::Scope::kNode, socket_path, StatusQuery{}); }
 
 }  // namespace afdlink

@@ -1,4 +1,4 @@
-// Blocking status queries, for tools. They throw Unavailable if no answer comes within five seconds.
+// Blocking requests, for tools. They throw the daemon's refusal, or Unavailable if no answer comes within five seconds.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace afdlink {
 
-Cluster query_scheduler(const std::string& address);
+Cluster query_scheduler(const std::string& address, const Message& request = StatusQuery{});
 Traffic query_server(const std::string& socket_path);
 
 }  // namespace afdlink

@@ -1,37 +1,39 @@
-// The sockets around Membership.
+// The connections around Membership.
 #pragma once
 
-#include <list>
-#include <memory>
 #include <string>
 
-#include "afdlink/proto/channel.h"
+#include "afdlink/proto/sessions.h"
 #include "afdlink/scheduler/membership.h"
 
 namespace afdlink {
 
 class Scheduler {
  public:
-  Scheduler(EventLoop& loop, const std::string& listen, const std::string& cpus);
+  Scheduler(Network& network, const std::string& listen, const std::string& cpus, Nanos silence);
 
-  std::string address() const;
+  const std::string& address() const { return listener_.address; }
 
  private:
-  struct Session {
-    std::unique_ptr<Channel> channel;
-    std::string node;  // Empty until a server introduces itself.
+  struct Session : SessionBase {
+    bool introduced() const { return !node.empty(); }
+
+    std::string node;  // Empty unless it is a server's.
+    uint64_t incarnation = 0;
   };
 
-  void accept(Fd socket);
-  void handle(Session& session, Message& message);
+  void handle(Session& session, const Message& message);
   void register_node(Session& session, const Node& node);
+  void on_end(const Session& session, const std::string& reason);
+  void tick();
   void advance();
 
-  EventLoop& loop_;
+  const Nanos silence_;
+  Nanos time_{};  // Counts ticks, so it stands still while this process does.
   Membership membership_;
-  std::list<Session> sessions_;
-  Acceptor acceptor_;
-  Ticker ticker_;
+  Sessions<Session> sessions_;
+  Network::Listener listener_;
+  Subscription ticker_;
 };
 
 }  // namespace afdlink

@@ -22,6 +22,7 @@ target_link_libraries(system_test PRIVATE afdlink::cli)
 target_compile_definitions(system_test PRIVATE AFDLINK_EXECUTABLE="$<TARGET_FILE:afdlink>")
 add_dependencies(system_test afdlink)
 
+add_subdirectory(faults)
 add_test(NAME demo COMMAND afdlink demo --nodes 3 --transport tcp --ffn 3 --tokens 16 --hidden 1000 --layers 5)
 
 if(ibverbs_FOUND AND AFDLINK_VERBS AND NOT AFDLINK_SANITIZE)

@@ -83,12 +83,11 @@ class Connection {
 
   bool failed() const { return !failure_.empty(); }
   const std::string& failure() const { return failure_; }
-
- protected:
   void fail(std::string reason) {
     if (!failed()) failure_ = std::move(reason);
   }
 
+ protected:
   uint64_t started_ = 0;
   uint64_t finished_ = 0;
 

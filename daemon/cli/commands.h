@@ -2,10 +2,13 @@
 // usage.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "afdlink/base/memory.h"
 #include "afdlink/base/paths.h"
+#include "afdlink/base/socket.h"
 
 namespace afdlink::cli {
 
@@ -17,6 +20,7 @@ struct DaemonFlags {
 
 struct SchedulerFlags : DaemonFlags {
   std::string listen = kDefaultScheduler;
+  double silence = 1;
 };
 void run_scheduler(const SchedulerFlags& flags);
 
@@ -26,6 +30,8 @@ struct ServerFlags : DaemonFlags {
   std::string socket;
   std::string transport = "auto";
   std::string interface;
+  std::string host = kLoopback;
+  uint64_t memory_per_user = installed_memory() / 2;
 };
 void run_server(const ServerFlags& flags);
 
@@ -59,5 +65,16 @@ struct StatusFlags {
   bool json = false;
 };
 void run_status(const StatusFlags& flags);
+
+struct DrainFlags {
+  std::string scheduler = kDefaultScheduler;
+  std::string group;
+  std::optional<int> rank;
+  std::string node;
+  bool undo = false;
+  double timeout = 60;
+  bool json = false;
+};
+void run_drain(const DrainFlags& flags);
 
 }  // namespace afdlink::cli

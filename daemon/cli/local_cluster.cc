@@ -52,6 +52,8 @@ void LocalCluster::start_server(int node) {
   std::vector<std::string> arguments{
       "server",   "--scheduler",     options_.listen, "--node",          fmt::format("node{}", node),
       "--socket", sockets_.at(node), "--transport",   options_.transport};
+  arguments.insert(arguments.end(), {"--host", host(node)});
+  arguments.insert(arguments.end(), options_.server_flags.begin(), options_.server_flags.end());
   if (!options_.interfaces.empty()) {
     arguments.insert(arguments.end(), {"--interface", options_.interfaces[node % options_.interfaces.size()]});
   }

@@ -18,6 +18,7 @@ struct LocalClusterOptions {
   std::string runtime_dir;   // Empty makes a temporary one.
   std::string first_socket;  // Empty puts it in the runtime directory, like the others.
   std::string log_level = "warning";
+  std::vector<std::string> server_flags;  // More of them.
 };
 
 class LocalCluster {
@@ -29,6 +30,8 @@ class LocalCluster {
 
   const std::string& scheduler_address() const { return options_.listen; }
   const std::vector<std::string>& sockets() const { return sockets_; }
+  // Each node has a loopback address of its own, so that it can be cut off alone.
+  static std::string host(int node) { return fmt::format("127.0.1.{}", node + 1); }
   // Throws Unavailable if one of the processes has exited.
   void check();
 

@@ -40,7 +40,7 @@ size_t routed_ranges(const RoutedLayout& layout, std::span<const uint64_t> row_r
 
 bool Feed::pump(const FeedOrder& order, Connection& connection, TrafficCounters& traffic) {
   const bool withdrawn = order.ending == Notice::Type::kRetired;
-  const bool sending = order.writer && !withdrawn;
+  const bool sending = order.writer && !withdrawn && !order.reader_replaced;
   const bool sent = sending && send_new_blocks(order, connection, traffic);
   if (!order.ending || (sending && !publications_)) return sent;
 
@@ -51,7 +51,7 @@ bool Feed::pump(const FeedOrder& order, Connection& connection, TrafficCounters&
     last_write_ = connection.writes_started();
     return true;
   }
-  if (withdrawn && connection.writes_finished() >= last_write_) retired_.store(true, std::memory_order_release);
+  if (withdrawn && !is_writing(connection)) retired_.store(true, std::memory_order_release);
   return sent;
 }
 
@@ -88,7 +88,7 @@ Feed::Sent Feed::send_block(const FeedOrder& order, int stage, Connection& conne
   if (version == 0) return Sent::kNothingNew;  // The writer counts a publication when it is done.
   if (request) header.ranks &= order.offer.readers;
   const bool routed_request = request && header.kind == Kind::kRouted;
-  const bool wanted = !request || (header.ranks != 0 && !slot.is_closed(header.sequence));
+  const bool wanted = request ? header.ranks != 0 && !slot.is_closed(header.sequence) : header.incarnation == order.offer.reply_incarnation;
   const bool valid = routed_request ? header.count <= writer.layout().rows_per_block
                                     : header.payload_bytes <= writer.layout().block_bytes;
   if (!wanted || !valid) {
@@ -112,6 +112,7 @@ Feed::Sent Feed::send_block(const FeedOrder& order, int stage, Connection& conne
   if (!connection.write(write)) return Sent::kLater;
 
   sent_versions_[stage] = version;
+  last_write_ = connection.writes_started();
   add(traffic.transfers, 1);
   add(traffic.ranges, count);
   for (const Range& range : write.ranges) add(traffic.bytes, range.bytes);

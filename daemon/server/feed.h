@@ -21,6 +21,7 @@ struct TrafficCounters {
 struct FeedOrder {
   MirrorOffer offer;
   std::shared_ptr<const LocalRank> writer;  // Null while it is not attached here.
+  bool reader_replaced = false;  // Another incarnation holds the attention rank that these replies are for.
   std::optional<Notice::Type> ending;       // To send once nothing else is left.
 };
 
@@ -32,6 +33,8 @@ class Feed {
  public:
   // On the poller. Returns whether it did anything.
   bool pump(const FeedOrder& order, Connection& connection, TrafficCounters& traffic);
+
+  bool is_writing(const Connection& connection) const { return connection.writes_finished() < last_write_; }
 
   // The mirror's owner has been told that it is retired, and no write still reads the writer's memory.
   bool retired() const { return retired_.load(); }

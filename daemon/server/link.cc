@@ -3,24 +3,20 @@
 #include "afdlink/base/random.h"
 
 namespace afdlink {
-namespace {
 
-constexpr Nanos kHandshakeTimeout = 5s;
-
-}  // namespace
-
-Link::Link(EventLoop& loop, Fd socket, Transport& transport, const Node& self, const Node* peer, Callback on_change)
+Link::Link(std::unique_ptr<Channel> channel, Transport& transport, const Node& self, const Node* peer,
+           std::function<void()> on_change)
     : transport_(transport),
       self_(self),
       id_(random_id()),
       on_change_(std::move(on_change)),
-      dialled_(peer != nullptr) {
-  channel_.emplace(
-      loop, std::move(socket), [this](Message& message, auto&) { handle(message); },
-      [this](const std::string& reason) {
-        if (failure_.empty()) failure_ = reason;
-        Callback{on_change_}();
-      });
+      dialled_(peer != nullptr),
+      channel_(std::move(channel)) {
+  channel_->open([this](const Message& message, auto&) { handle(message); },
+                 [this](const std::string& reason) {
+                   if (failure_.empty()) failure_ = reason;
+                   std::function{on_change_}();
+                 });
   if (peer == nullptr) return;
   peer_ = peer->name;
   peer_incarnation_ = peer->incarnation;
@@ -28,26 +24,28 @@ Link::Link(EventLoop& loop, Fd socket, Transport& transport, const Node& self, c
   send_hello();
 }
 
-std::string Link::failure() const {
-  if (data_->failed.load()) return data_->connection->failure();
-  if (failure_.empty() && !up_ && now() - started_ > kHandshakeTimeout) return "its handshake timed out";
-  return failure_;
+void Link::tick(Nanos silence) {
+  quiet_ += kTick;
+  if (failure_.empty() && quiet_ >= silence) failure_ = "it is silent";
+  if (up_ && ++ticks_ % kTicksPerHeartbeat == 0) send(Heartbeat{});
 }
 
-void Link::handle(Message& message) {
-  std::visit(
-      Overloaded{[&](const LinkHello& hello) { on_hello(hello); }, [&](const MirrorOffer& offer) { on_offer(offer); },
-                 [&](const MirrorWithdrawal& withdrawal) {
-                   const auto found = orders_.find(withdrawal.mirror);
-                   if (found != orders_.end()) found->second.order.ending = Notice::Type::kRetired;
-                 },
-                 [&](const Refusal& refusal) { failure_ = refusal.reason; }, kUnexpected},
-      std::as_const(message));
-  Callback{on_change_}();  // A copy, since it may destroy this link.
+void Link::handle(const Message& message) {
+  if (up_) quiet_ = {};
+  if (std::holds_alternative<Heartbeat>(message)) return;
+  std::visit(Overloaded{[&](const LinkHello& hello) { on_hello(hello); }, [&](const MirrorOffer& offer) { on_offer(offer); },
+                        [&](const MirrorWithdrawal& withdrawal) {
+                          const auto found = orders_.find(withdrawal.mirror);
+                          if (found != orders_.end()) found->second.order.ending = Notice::Type::kRetired;
+                        },
+                        [&](const Refusal& refusal) { failure_ = refusal.reason; }, kUnexpected},
+             message);
+  std::function{on_change_}();  // A copy, since it may destroy this link.
 }
 
 void Link::on_hello(const LinkHello& hello) {
   if (up_) throw InvalidArgument("a link has one hello");
+  if (!is_operator(channel_->peer_user())) throw Unavailable("the servers of a cluster must run as one user");
   check_name("the node's name", hello.node);
   if (hello.transport != transport_.name()) {
     throw Unavailable("nodes '{}' and '{}' use different transports; start both with the same --transport", self_.name,
@@ -64,6 +62,7 @@ void Link::on_hello(const LinkHello& hello) {
   }
   // The answering side writes nothing before it gets an offer, which the dialler makes only from here on.
   up_ = true;
+  quiet_ = {};
 }
 
 void Link::on_offer(const MirrorOffer& offer) {

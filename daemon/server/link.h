@@ -3,10 +3,9 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 
 #include "afdlink/daemon/server/poller.h"
-#include "afdlink/proto/channel.h"
+#include "afdlink/proto/network.h"
 
 namespace afdlink {
 
@@ -19,21 +18,24 @@ class Link {
   };
 
   // With a `peer` this side has dialled. `on_change` is called when the link comes up, breaks, or gets an order.
-  Link(EventLoop& loop, Fd socket, Transport& transport, const Node& self, const Node* peer, Callback on_change);
+  Link(std::unique_ptr<Channel> channel, Transport& transport, const Node& self, const Node* peer,
+       std::function<void()> on_change);
 
   uint64_t id() const { return id_; }
   const std::string& peer() const { return peer_; }  // Empty until an accepted link's hello.
   uint64_t peer_incarnation() const { return peer_incarnation_; }
   bool up() const { return up_ && failure().empty(); }
   // Why the link is of no more use; empty while it is.
-  std::string failure() const;
+  std::string failure() const { return data_->failed.load() ? data_->connection->failure() : failure_; }
+  Nanos quiet() const { return quiet_; }
 
+  void tick(Nanos silence);
   void send(const Message& message) { channel_->send(message); }
   const std::shared_ptr<DataConnection>& data() const { return data_; }
   std::map<uint64_t, Order>& orders() { return orders_; }
 
  private:
-  void handle(Message& message);
+  void handle(const Message& message);
   void on_hello(const LinkHello& hello);
   void on_offer(const MirrorOffer& offer);
   void send_hello();
@@ -41,16 +43,17 @@ class Link {
   Transport& transport_;
   const Node& self_;
   const uint64_t id_;
-  const Nanos started_ = now();
-  const Callback on_change_;
+  const std::function<void()> on_change_;
+  const bool dialled_;
   std::string peer_;
   uint64_t peer_incarnation_ = 0;
-  const bool dialled_;
   bool up_ = false;
   std::string failure_;
+  int64_t ticks_ = 0;
+  Nanos quiet_{};
   std::map<uint64_t, Order> orders_;  // By mirror.
   std::shared_ptr<DataConnection> data_ = std::make_shared<DataConnection>();
-  std::optional<Channel> channel_;
+  std::unique_ptr<Channel> channel_;
 };
 
 }  // namespace afdlink

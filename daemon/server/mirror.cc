@@ -12,7 +12,10 @@ Mirror::Mirror(Transport& transport, const Group& group, Role writer)
       control_fd_(ControlArea::create(layout_)),
       outbox_fd_(create_shared_memory("afdlink-mirror", layout_.outbox_bytes())),
       control_(control_fd_.get(), layout_, Access::kWrite),
-      region_(transport.add_region(outbox_fd_.get(), layout_.outbox_bytes(), Region::Use::kTarget)) {}
+      region_(transport.add_region(outbox_fd_.get(), layout_.outbox_bytes(), Region::Use::kTarget)) {
+  forbid_new_writers(control_fd_.get());
+  forbid_new_writers(outbox_fd_.get());
+}
 
 bool Mirror::receive(const Notice& notice, std::span<const std::byte> header_bytes, const MirrorReaders& readers) {
   if (notice.type != Notice::Type::kBlock) {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "afdlink/base/cpu_claim.h"
-
 namespace afdlink {
 namespace {
 
@@ -39,44 +37,13 @@ class Arrivals final : public Receiver {
 
 }  // namespace
 
-Poller::Poller(const std::vector<int>& cpus)
-    : control_fd_(ControlArea::create({})),
-      control_(control_fd_.get(), {}, Access::kWrite),
-      eventfd_(create_eventfd()),
-      news_fd_(create_eventfd()),
-      sleeper_(eventfd_.get()),
-      thread_([this, cpus] {
-        ::pthread_setname_np(::pthread_self(), "afdlink-poller");
-        pin_this_thread(cpus);
-        run();
-      }) {}
-
-Poller::~Poller() {
-  stopping_.store(true);
-  signal_eventfd(eventfd_.get());
-  thread_.join();
-}
-
-void Poller::run() {
-  const auto ready = [this] { return poll(); };
-  const auto sleep = [&](Nanos limit) {
-    for (const PollTable::Link& link : table_.links) {
-      if (!link.data->failed.load(std::memory_order_relaxed)) link.data->connection->arm();
-    }
-    return sleeper_.sleep(control_.head().sleepers, limit, ready);
-  };
-  while (!stopping_.load()) {
-    if (next_table_.load() != nullptr) adopt_table();
-    if (table_.links.empty()) {
-      sleep(kMaxSleep);  // Nothing can come but the next table.
-    } else {
-      wait_until(kForever, ready, sleep);
-    }
-  }
+Poller::Poller()
+    : control_fd_(ControlArea::create({})), control_(control_fd_.get(), {}, Access::kWrite), news_fd_(create_eventfd()) {
+  forbid_new_writers(control_fd_.get());  // Every user's ranks get it.
 }
 
 bool Poller::poll() {
-  bool progress = next_table_.load() != nullptr || stopping_.load();
+  bool progress = false;
   for (const PollTable::Link& link : table_.links) progress = poll_link(link) || progress;
   return progress;
 }
@@ -95,29 +62,23 @@ bool Poller::poll_link(const PollTable::Link& link) {
   return progress;
 }
 
-void Poller::install(PollTable table) {
-  const auto holds = [](const PollTable& haystack, const PollTable::Link& link) {
-    return std::ranges::count(haystack.links, link.data, &PollTable::Link::data) != 0;
-  };
-  for (const PollTable::Link& link : table.links) {
-    if (!holds(table_, link)) sleeper_.watch(link.data->connection->wake_fd());
-  }
-  std::unique_lock lock(mutex_);
-  next_table_.store(&table);
-  signal_eventfd(eventfd_.get());
-  adopted_.wait(lock, [this] { return next_table_.load() == nullptr; });
-  for (const PollTable::Link& link : table.links) {
-    if (!holds(table_, link)) sleeper_.unwatch(link.data->connection->wake_fd());
+void Poller::adopt(PollTable& table) {
+  std::swap(table_, table);
+  for (const PollTable::Link& link : table_.links) {
+    for (const auto& [mirror, readers] : link.mirrors) mirror->admit(readers);
+    for (const auto& [feed, order] : link.feeds) {
+      // The reply block is about to be rewritten for the successor, and the old reader may only be frozen.
+      if (link.data->failed.load() || !order.reader_replaced || !feed->is_writing(*link.data->connection)) continue;
+      link.data->connection->fail("a reply was still on its way to a rank that has been replaced");
+      link.data->failed.store(true);
+    }
   }
 }
 
-void Poller::adopt_table() {
-  const std::lock_guard lock(mutex_);
-  std::swap(table_, *next_table_.exchange(nullptr));
+void Poller::arm() {
   for (const PollTable::Link& link : table_.links) {
-    for (const auto& [mirror, readers] : link.mirrors) mirror->admit(readers);
+    if (!link.data->failed.load(std::memory_order_relaxed)) link.data->connection->arm();
   }
-  adopted_.notify_one();
 }
 
 }  // namespace afdlink

@@ -1,10 +1,7 @@
-// The server's data thread. It works from a table that the control thread builds, and owns nothing that it must free.
+// The server's data path. It works from a table that the control thread builds, and owns nothing that it must free.
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <mutex>
-#include <thread>
 #include <vector>
 
 #include "afdlink/daemon/server/feed.h"
@@ -36,41 +33,41 @@ struct PollTable {
   std::vector<Link> links;
 };
 
+// By itself it has no thread: whoever calls `poll` also calls `install`. PollerThread separates the two.
 class Poller {
  public:
-  explicit Poller(const std::vector<int>& cpus);
-  ~Poller();
+  Poller();
+  virtual ~Poller() = default;
 
-  // Returns once the poller has let go of the previous table, which is then destroyed on the calling thread.
-  void install(PollTable table);
+  // Returns once the previous table is no longer polled. That one is destroyed on the calling thread.
+  virtual void install(PollTable table) { adopt(table); }
+  // Returns whether anything happened.
+  bool poll();
 
-  // What a rank needs to wake the poller.
+  // A rank wakes the poller with an eventfd of its own, if this control area counts a sleeper.
   int control_fd() const { return control_fd_.get(); }
-  int eventfd() const { return eventfd_.get(); }
+  virtual Fd add_doorbell() { return create_eventfd(); }
+  virtual void remove_doorbell(const Fd& /*doorbell*/) {}
   // Signalled when a connection fails or a mirror ends.
   int news_fd() const { return news_fd_.get(); }
 
   Traffic traffic() const { return {traffic_.transfers.load(), traffic_.ranges.load(), traffic_.bytes.load()}; }
 
+ protected:
+  const PollTable& table() const { return table_; }
+  std::atomic<uint32_t>& sleepers() const { return control_.head().bell.sleepers; }
+  // Leaves the previous table in its place.
+  void adopt(PollTable& table);
+  void arm();
+
  private:
-  void run();
-  bool poll();
   bool poll_link(const PollTable::Link& link);
-  void adopt_table();
 
   const Fd control_fd_;
   const ControlArea control_;
-  const Fd eventfd_;
   const Fd news_fd_;
-  Sleeper sleeper_;
   TrafficCounters traffic_;
   PollTable table_;
-
-  std::mutex mutex_;  // The poller takes it only to swap tables.
-  std::condition_variable adopted_;
-  std::atomic<PollTable*> next_table_ = nullptr;
-  std::atomic<bool> stopping_ = false;
-  std::thread thread_;
 };
 
 }  // namespace afdlink

@@ -1,6 +1,7 @@
 #include "afdlink/daemon/server/roster.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace afdlink {
 
@@ -32,9 +33,19 @@ bool Roster::expire(Nanos time) {
   return std::erase_if(lingering_, [&](const Lingering& old) { return time >= old.until; }) != 0;
 }
 
-bool Roster::grants(const Claim& claim) const {
-  return std::ranges::count(listed(claim.group.name), Holder{claim.role, claim.rank, claim.incarnation, own_node_}) !=
-         0;
+const Holder* Roster::grant_of(const Claim& claim) const {
+  const std::span<const Holder> holders = listed(claim.group.name);
+  const auto found = std::ranges::find(holders, claim.incarnation, &Holder::incarnation);
+  return found != holders.end() && found->node == own_node_ && !lists_as_another(claim, claim.user) ? &*found : nullptr;
+}
+
+bool Roster::lists_as_another(const Claim& claim, uint32_t user) const {
+  return std::ranges::any_of(cluster_.groups, [&](const GroupState& group) {
+    return std::ranges::any_of(group.holders, [&](const Holder& holder) {
+      return holder.incarnation == claim.incarnation &&
+             std::tie(group.name, group.user, holder.role, holder.rank) != std::tie(claim.group.name, user, claim.role, claim.rank);
+    });
+  });
 }
 
 std::vector<Holder> Roster::holders(const std::string& group, Role role) const {

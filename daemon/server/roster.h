@@ -27,7 +27,11 @@ class Roster {
   bool expire(Nanos time);
 
   const Cluster& cluster() const { return cluster_; }
-  bool grants(const Claim& claim) const;
+  const std::string& own_node() const { return own_node_; }
+  // Null unless the scheduler has granted the claim, on this node.
+  const Holder* grant_of(const Claim& claim) const;
+  // Whether the claim's incarnation is known as another rank's, or another user's.
+  bool lists_as_another(const Claim& claim, uint32_t user) const;
   std::vector<Holder> holders(const std::string& group, Role role) const;
   // The other nodes that have a rank which a rank here talks to.
   std::set<std::string> neighbours() const;

@@ -1,13 +1,12 @@
-// A node's server. This is its control thread: the Unix socket, the scheduler, and telling each rank where its peers
-// are.
+// The control side of a node's server. Every event ends in `reconcile`, which works out afresh what should exist.
 #pragma once
 
-#include <list>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "afdlink/daemon/server/wiring.h"
+#include "afdlink/daemon/server/briefing.h"
+#include "afdlink/daemon/server/scheduler_client.h"
+#include "afdlink/proto/sessions.h"
 
 namespace afdlink {
 
@@ -15,68 +14,58 @@ struct ServerOptions {
   std::string scheduler;
   std::string node;
   std::string socket;
-  TransportOptions transport;
+  std::string host;  // For links.
   std::string cpus;  // For `status`.
-  std::vector<int> poller_cpus;
+  uint64_t memory_per_user = UINT64_MAX;
 };
 
 class Server {
  public:
-  // `loop.run()` throws if the scheduler refuses this server.
-  Server(EventLoop& loop, ServerOptions options);
+  // One of its ticks throws if the scheduler keeps refusing this server.
+  Server(Network& network, Transport& transport, Poller& poller, ServerOptions options);
   ~Server();
 
  private:
-  // What a rank was last told of a peer: its incarnation, and what identifies the memory that came with it.
-  using Told = std::optional<std::pair<uint64_t, uint64_t>>;
+  struct Session : SessionBase {
+    bool introduced() const { return rank != nullptr; }
 
-  struct Session {
-    std::optional<Channel> channel;
-    Fd process;  // A pidfd: children that the rank has forked keep its socket open after it dies.
-    std::optional<Watch> exit_watch;
     std::shared_ptr<LocalRank> rank;
+    Fd doorbell;  // The rank's own eventfd for waking the poller.
     bool attached = false;
-    std::vector<Told> told;
-    std::optional<std::string> trouble;
+    Briefing briefing;
+    std::vector<uint64_t> cleared;
+    std::optional<Report> reported;
+    uint64_t drain = 0;
   };
-  using SessionRef = std::list<Session>::iterator;
-
   struct Departed {
     std::shared_ptr<LocalRank> rank;
     Nanos until;
   };
 
-  void accept(Fd socket);
-  void attach(SessionRef session, const Claim& claim, std::vector<Fd>& descriptors);
-  void detach(SessionRef session, const std::string& reason);
-
-  void connect_scheduler();
-  void on_scheduler_message(Message& message);
-  void on_refusal(const Refusal& refusal);
-  void send_claim(const Session& session);
+  void handle(Session& session, const Message& message, std::vector<Fd>& descriptors);
+  void attach(Session& session, Claim claim, std::vector<Fd>& descriptors);
+  void check_memory(const Claim& claim);
+  void detach(Session& session, const std::string& reason);
+  void send_claim(Session& session);
+  void send_report(Session& session);
+  void on_rank_refused(const Refusal& refusal);
 
   void tick();
-  void watch_news();
   void reconcile();
-  void inform(Session& session, const LocalRanks& granted);
-  std::string inform_of_peer(Session& session, int rank, const Holder* holder, const LocalRanks& granted);
-  static void report_trouble(Session& session, const std::string& trouble);
 
-  EventLoop& loop_;
+  Poller& poller_;
   const ServerOptions options_;
-  const std::unique_ptr<Transport> transport_;
   Node self_;
+  Nanos time_{};  // Counts ticks, so it stands still while this process does.
   Roster roster_;
-  std::list<Session> sessions_;
+  Sessions<Session> sessions_;
   std::vector<Departed> departed_;
   Links links_;
   Wiring wiring_;
-  Poller poller_;  // Stops ahead of everything that it uses.
-  Watch news_;
-  std::optional<Channel> scheduler_;
-  bool scheduler_missed_ = false;
-  Acceptor acceptor_;
-  Ticker ticker_;
+  SchedulerClient scheduler_;
+  Network::Listener listener_;
+  Subscription news_;
+  Subscription ticker_;
 };
 
 }  // namespace afdlink

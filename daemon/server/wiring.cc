@@ -11,15 +11,10 @@ namespace {
 
 constexpr Nanos kRetryAfter = 1s;
 
-std::shared_ptr<LocalRank> find_rank(const LocalRanks& ranks, uint64_t incarnation) {
-  const auto found = std::ranges::find(ranks, incarnation, [](const auto& rank) { return rank->claim().incarnation; });
-  return found == ranks.end() ? nullptr : *found;
-}
-
 }  // namespace
 
-Wiring::Key Wiring::key_of(const LocalRank& reader, const Holder& writer) {
-  return {writer.node, writer.incarnation, writer.role == Role::kFfn ? reader.claim().incarnation : 0};
+Wiring::Key Wiring::key_of(const LocalRank& reader, const std::string& node, uint64_t writer) {
+  return {node, writer, reader.claim().role == Role::kAttention ? reader.claim().incarnation : 0};
 }
 
 std::vector<uint64_t> Wiring::lost_writers() const {
@@ -30,9 +25,9 @@ std::vector<uint64_t> Wiring::lost_writers() const {
   return lost;
 }
 
-void Wiring::update(const Roster& roster, const LocalRanks& granted, const LocalRanks& departed) {
+void Wiring::update(const LocalRanks& granted, const LocalRanks& departed) {
   std::erase_if(failures_, [](const auto& entry) { return now() >= entry.second.retry_at; });
-  update_mirrors(roster, granted);
+  update_mirrors(granted);
   feeds_retiring_ = false;
   const std::vector<Link*> links = links_.all_up();
   PollTable table;
@@ -45,11 +40,11 @@ void Wiring::update(const Roster& roster, const LocalRanks& granted, const Local
   for (Link* link : links) send_offers(*link);
 }
 
-void Wiring::update_mirrors(const Roster& roster, const LocalRanks& granted) {
+void Wiring::update_mirrors(const LocalRanks& granted) {
   std::map<Key, std::vector<std::shared_ptr<const LocalRank>>> wanted;
   for (const auto& reader : granted) {
-    for (const Holder& writer : roster.holders(reader->claim().group.name, other(reader->claim().role))) {
-      if (writer.node != own_node_) wanted[key_of(*reader, writer)].push_back(reader);
+    for (const Holder& writer : roster_.holders(reader->claim().group.name, other(reader->claim().role))) {
+      if (writer.node != roster_.own_node()) wanted[key_of(*reader, writer.node, writer.incarnation)].push_back(reader);
     }
   }
   for (auto entry = mirrors_.begin(); entry != mirrors_.end();) {
@@ -79,17 +74,27 @@ void Wiring::update_feeds(Link& link, const LocalRanks& granted, const LocalRank
   for (auto& [mirror, entry] : link.orders()) {
     FeedOrder& order = entry.order;
     feeds_retiring_ = feeds_retiring_ || order.ending == Notice::Type::kRetired;
+    order.reader_replaced = order.writer && is_reader_replaced(*order.writer, order.offer);
     if (order.ending) continue;
-    const auto leaver = find_rank(departed, order.offer.writer);
-    const auto writer = leaver ? leaver : find_rank(granted, order.offer.writer);
+    const auto present = find_rank(granted, order.offer.writer);
+    const auto writer = present ? present : find_rank(departed, order.offer.writer);
     if (!writer) continue;
     const bool valid =
         order.offer.reply_reader >= 0 && order.offer.reply_reader < writer->claim().group.attention_ranks;
     if (!order.writer && valid && attempt(order.offer.writer, [&] { writer->register_outbox(transport_); })) {
       order.writer = writer;
+      order.reader_replaced = is_reader_replaced(*writer, order.offer);
     }
-    if (leaver) order.ending = Notice::Type::kWriterLost;
+    if (!present) order.ending = Notice::Type::kWriterLost;
   }
+}
+
+bool Wiring::is_reader_replaced(const LocalRank& writer, const MirrorOffer& offer) const {
+  const auto is_successor = [&](const Holder& holder) {
+    return holder.rank == offer.reply_reader && holder.incarnation != offer.reply_incarnation;
+  };
+  return writer.claim().role == Role::kFfn &&
+         std::ranges::any_of(roster_.holders(writer.claim().group.name, Role::kAttention), is_successor);
 }
 
 PollTable::Link Wiring::table_entry(Link& link) const {
@@ -128,30 +133,31 @@ void Wiring::send_offers(Link& link) {
         offer.readers |= bit(reader->claim().rank);
       } else {
         offer.reply_reader = reader->claim().rank;
+        offer.reply_incarnation = reader->claim().incarnation;
       }
     }
     link.send(offer);
   }
 }
 
-bool Wiring::attempt(uint64_t incarnation, const Callback& step) {
+bool Wiring::attempt(uint64_t incarnation, const std::function<void()>& step) {
   if (failures_.contains(incarnation)) return false;
   try {
     step();
     return true;
   } catch (const Error& error) {
     spdlog::error("{}", error.what());
-    failures_[incarnation] = {fmt::format("on node '{}': {}", own_node_, error.what()), now() + kRetryAfter};
+    failures_[incarnation] = {fmt::format("on node '{}': {}", roster_.own_node(), error.what()), now() + kRetryAfter};
     return false;
   }
 }
 
-Wiring::Source Wiring::source(const LocalRank& reader, const Holder& writer) const {
+Wiring::Source Wiring::source(const LocalRank& reader, const std::string& node, uint64_t writer) const {
   // A mirror is handed out only while it is being polled, and so has admitted this reader.
-  if (links_.find_up(writer.node) == nullptr) return {nullptr, links_.why_down(writer.node)};
-  if (const auto found = mirrors_.find(key_of(reader, writer)); found != mirrors_.end())
+  if (links_.find_up(node) == nullptr) return {nullptr, links_.why_down(node)};
+  if (const auto found = mirrors_.find(key_of(reader, node, writer)); found != mirrors_.end())
     return {found->second.mirror.get()};
-  const auto failure = failures_.find(writer.incarnation);
+  const auto failure = failures_.find(writer);
   return {nullptr, failure == failures_.end() ? "" : failure->second.reason};
 }
 

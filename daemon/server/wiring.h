@@ -11,8 +11,6 @@
 
 namespace afdlink {
 
-using LocalRanks = std::vector<std::shared_ptr<LocalRank>>;
-
 class Wiring {
  public:
   // Where a local rank finds a rank on another node.
@@ -21,16 +19,16 @@ class Wiring {
     std::string trouble;
   };
 
-  Wiring(Transport& transport, Poller& poller, Links& links, std::string own_node)
-      : transport_(transport), poller_(poller), links_(links), own_node_(std::move(own_node)) {}
+  Wiring(Transport& transport, Poller& poller, Links& links, const Roster& roster)
+      : transport_(transport), poller_(poller), links_(links), roster_(roster) {}
 
   // The incarnations whose servers have reported them lost.
   std::vector<uint64_t> lost_writers() const;
 
   // `departed` ranks have left, but what they last published is still sent.
-  void update(const Roster& roster, const LocalRanks& granted, const LocalRanks& departed);
+  void update(const LocalRanks& granted, const LocalRanks& departed);
 
-  Source source(const LocalRank& reader, const Holder& writer) const;
+  Source source(const LocalRank& reader, const std::string& node, uint64_t writer) const;
   std::string trouble_sending(const LocalRank& writer) const;
   // Something is waiting to be freed or tried again, so `update` is worth calling without any other event.
   bool unsettled() const;
@@ -51,18 +49,19 @@ class Wiring {
     Nanos retry_at;
   };
 
-  static Key key_of(const LocalRank& reader, const Holder& writer);
-  void update_mirrors(const Roster& roster, const LocalRanks& granted);
+  static Key key_of(const LocalRank& reader, const std::string& node, uint64_t writer);
+  void update_mirrors(const LocalRanks& granted);
   void update_feeds(Link& link, const LocalRanks& granted, const LocalRanks& departed);
+  bool is_reader_replaced(const LocalRank& writer, const MirrorOffer& offer) const;
   PollTable::Link table_entry(Link& link) const;
   void send_offers(Link& link);
   // Runs `step` unless it failed a moment ago, and remembers a failure under `incarnation`.
-  bool attempt(uint64_t incarnation, const Callback& step);
+  bool attempt(uint64_t incarnation, const std::function<void()>& step);
 
   Transport& transport_;
   Poller& poller_;
   Links& links_;
-  const std::string own_node_;
+  const Roster& roster_;
   std::map<Key, Entry> mirrors_;
   std::multimap<Key, Entry> retiring_;    // Until their feeders confirm that nothing more will land.
   std::map<uint64_t, Failure> failures_;  // By the writer whose mirror or outbox could not be set up.

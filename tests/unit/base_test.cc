@@ -56,25 +56,23 @@ TEST(Pacer, SleepsBesideACpuBoundTaskForLongerEachTime) {
   EXPECT_EQ(pacer.next(time + 5ms, time + 5ms), Step::kYield);
 }
 
-// Two threads share one eventfd and sleep without a bound, so a lost or stolen wake-up would hang.
-TEST(Sleeper, LosesNoWakeUp) {
-  const Fd eventfd = create_eventfd();
-  std::atomic<uint32_t> sleepers = 0;
+// The two threads sleep without a bound, so a lost wake-up would hang.
+TEST(Bell, LosesNoWakeUp) {
+  Bell bell{};
   std::atomic<int> turn = 0;
   const auto play = [&](int first) {
-    Sleeper sleeper(eventfd.get());
     for (int mine = first; mine < 20000; mine += 2) {
-      while (!sleeper.sleep(sleepers, 3600s, [&] { return turn == mine; })) {
+      while (!bell.sleep(3600s, [&] { return turn == mine; })) {
       }
       ++turn;
-      Bell{&sleepers, eventfd.get()}.ring();
+      bell.ring();
     }
   };
   std::thread other(play, 1);
   play(0);
   other.join();
   EXPECT_EQ(turn, 20000);
-  EXPECT_EQ(sleepers, 0);
+  EXPECT_EQ(bell.sleepers, 0);
 }
 
 class InFolder : public ::testing::Test {

@@ -1,4 +1,4 @@
-#include "afdlink/proto/channel.h"
+#include "afdlink/proto/socket_channel.h"
 
 #include <sys/socket.h>
 
@@ -17,9 +17,8 @@ class Channels : public ::testing::Test {
     std::array<int, 2> ends{};
     checked(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), "create a socket pair");
     far_ = Fd(ends[0]);
-    near_.emplace(
-        loop_, Fd(ends[1]),
-        [this](Message& message, std::vector<Fd>& descriptors) {
+    near_.emplace(loop_, Fd(ends[1])).open(
+        [this](const Message& message, std::vector<Fd>& descriptors) {
           received_.emplace_back(message, descriptors.size());
           if (std::holds_alternative<Attached>(message)) loop_.stop();
         },
@@ -44,24 +43,23 @@ class Channels : public ::testing::Test {
 
   EventLoop loop_;
   Fd far_;
-  std::optional<Channel> near_;
+  std::optional<SocketChannel> near_;
   std::vector<std::pair<Message, size_t>> received_;
   std::string closed_because_;
 };
 
 TEST_F(Channels, KeepDescriptorsWithTheirMessagesPastAFullSocket) {
-  Channel sender(
-      loop_, std::move(far_), [](auto&, auto&) {}, [](auto&) {});
+  SocketChannel sender(loop_, std::move(far_));
   const Fd fd = create_eventfd();
   const std::string text = "\"é\"" + std::string(1 << 20, 'x');
   sender.send(Release{UINT64_MAX}, {fd.get()});
   sender.send(Trouble{text});
-  sender.send(Attached{}, {fd.get(), fd.get(), fd.get()});
+  sender.send(Attached{}, {fd.get(), fd.get()});
   loop_.run();
   ASSERT_EQ(received_.size(), 3);
   EXPECT_EQ(std::get<Release>(received_[0].first).incarnation, UINT64_MAX);
   EXPECT_EQ(std::get<Trouble>(received_[1].first).text, text);
-  EXPECT_EQ(std::tuple(received_[0].second, received_[1].second, received_[2].second), std::tuple(1, 0, 3));
+  EXPECT_EQ(std::tuple(received_[0].second, received_[1].second, received_[2].second), std::tuple(1, 0, 2));
 }
 
 TEST_F(Channels, RefuseAnotherVersionNamingBoth) {
@@ -76,6 +74,8 @@ TEST_F(Channels, RefuseAHugeFrameBeforeItArrives) {
 }
 
 TEST_F(Channels, RefuseBytesThatAreNotJson) { EXPECT_THAT(feed("{\"type\":\xff"), HasSubstr("malformed")); }
+
+TEST_F(Channels, RefuseDeepNesting) { EXPECT_THAT(feed(std::string(10000, '[')), HasSubstr("nesting is 9")); }
 
 TEST_F(Channels, RefuseAMissingField) { EXPECT_THAT(feed(R"({"type":"release"})"), HasSubstr("malformed")); }
 

@@ -9,9 +9,11 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
+constexpr Nanos kSilence = 1s;
+
 class Members : public ::testing::Test {
  protected:
-  explicit Members(Nanos opens = 0s) : membership_("", opens) {
+  explicit Members(Nanos opens = 0s) : membership_({.opens = opens}) {
     membership_.join({.name = "a"}, time_);
     membership_.join({.name = "b"}, time_);
   }
@@ -45,7 +47,7 @@ TEST_F(Members, SecondClaimWaitsForTheHoldersExitAndIsOtherwiseRefused) {
   EXPECT_EQ(holder(), 2);
 
   claim("a", 3);
-  advance(Membership::kPatience);
+  advance(kSilence + Membership::kPatience);
   ASSERT_EQ(refusals_.size(), 1);
   EXPECT_EQ(refusals_[0].incarnation, 3);
   EXPECT_THAT(refusals_[0].reason, HasSubstr("on node 'b'"));
@@ -76,7 +78,7 @@ TEST_F(Members, RankThatDiedWithItsServerIsForgotten) {
   claim("a", 1);
   membership_.disconnect("a", time_);
   membership_.join({.name = "a"}, time_);
-  advance(Membership::kSilence);
+  advance(kSilence);
   EXPECT_EQ(holder(), 0);
 }
 
@@ -84,14 +86,15 @@ TEST_F(Members, HolderOnASilentNodeIsReplacedAndToldWhenItReturns) {
   claim("a", 1);
   membership_.disconnect("a", time_);
   claim("b", 2);
-  advance(Membership::kSilence - 1ms);
+  advance(kSilence - 1ms);
   EXPECT_EQ(holder(), 1);
   advance(1ms);
   EXPECT_EQ(holder(), 2);
 
+  refusals_.clear();  // Its node was not there to hear it.
+  membership_.release("b", 2);
   membership_.join({.name = "a"}, time_);
   claim("a", 1, 8, true);
-  advance(Membership::kPatience);
   EXPECT_THAT(refusals_, ElementsAre(::testing::Field(&Refusal::incarnation, 1)));
 }
 
@@ -109,7 +112,7 @@ TEST_F(MembersAfterRestart, HolderGoesBeforeANewcomerThatWasQuicker) {
   advance(100ms);
   claim("a", 1, 8, true);
   EXPECT_THAT(announced_.nodes, IsEmpty());
-  advance(1s);
+  advance(2s);
   EXPECT_EQ(holder(), 1);
   EXPECT_EQ(refusals_.size(), 1);
 }

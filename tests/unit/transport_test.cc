@@ -128,9 +128,8 @@ TEST_P(Conformance, FullQueueRefusesAndEveryAcceptedWriteArrivesInOrder) {
 }
 
 TEST_P(Conformance, ArmedConnectionWakesItsSleeper) {
-  const Fd unused = create_eventfd();
-  Sleeper sleeper(unused.get());
-  sleeper.watch(b_.connection->wake_fd());
+  Sleeper sleeper;
+  sleeper.watch(b_.connection->wake_fd(), true);
   std::atomic<uint32_t> sleepers = 0;
   for (size_t round = 1; round <= 3; ++round) {
     b_.connection->arm();

@@ -43,11 +43,11 @@ class OfferedConnection final : public TcpConnection {
 
 class AnsweredConnection final : public TcpConnection {
  public:
-  explicit AnsweredConnection(const std::string& offer) {
+  AnsweredConnection(const std::string& offer, const std::string& host) {
     std::string address;
     uint64_t token = 0;
     if (!(std::istringstream(offer) >> address >> token)) throw InvalidArgument("the peer's TCP address is malformed");
-    Fd socket = dial_tcp(address);
+    Fd socket = dial_tcp(address, host);
     await_fd(socket.get(), POLLOUT, kSetupTimeout);
     if (::send(socket.get(), &token, sizeof token, MSG_NOSIGNAL) != sizeof token) {
       throw Unavailable("cannot connect to {}: {}", address, errno_text());
@@ -71,7 +71,7 @@ class TcpTransport final : public Transport {
   }
   std::unique_ptr<Connection> offer() override { return std::make_unique<OfferedConnection>(host_); }
   std::unique_ptr<Connection> answer(const std::string& offer) override {
-    return std::make_unique<AnsweredConnection>(offer);
+    return std::make_unique<AnsweredConnection>(offer, host_);
   }
 
  private:

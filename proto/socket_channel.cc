@@ -1,4 +1,4 @@
-#include "afdlink/proto/channel.h"
+#include "afdlink/proto/socket_channel.h"
 
 #include <sys/socket.h>
 
@@ -27,32 +27,47 @@ void check_prefix(const FramePrefix& prefix) {
 
 }  // namespace
 
-Channel::Channel(EventLoop& loop, Fd socket, OnMessage on_message, OnClose on_close)
-    : socket_(std::move(socket)),
-      watch_(loop, socket_.get()),
-      on_message_(std::move(on_message)),
-      on_close_(std::move(on_close)) {
+SocketChannel::SocketChannel(EventLoop& loop, Fd socket) : socket_(std::move(socket)), watch_(loop, socket_.get()) {}
+
+// Closing alone would not tell the peer if a forked child holds the socket too.
+SocketChannel::~SocketChannel() { ::shutdown(socket_.get(), SHUT_RDWR); }
+
+void SocketChannel::follow_peer_process(EventLoop& loop) {
+  peer_process_ = open_peer_process(socket_);
+  if (peer_process_) exit_watch_.emplace(loop, peer_process_.get()).when_readable([this] { hang_up("its process exited"); });
+}
+
+void SocketChannel::open(OnMessage on_message, OnClose on_close) {
+  on_message_ = std::move(on_message);
+  on_close_ = std::move(on_close);
   watch_.when_readable([this] { read(); });
 }
 
-void Channel::send(const Message& message, std::initializer_list<int> descriptors) {
+std::optional<uid_t> SocketChannel::peer_user() const { return afdlink::peer_user(socket_); }
+
+void SocketChannel::hang_up(const std::string& reason) {
+  if (closed_because_.empty()) closed_because_ = reason;
+  ::shutdown(socket_.get(), SHUT_RDWR);
+}
+
+void SocketChannel::send(const Message& message, std::initializer_list<int> descriptors) {
   const std::string text = encode(message);
-  if (unsent_bytes_ + text.size() > kMaxUnsentBytes) {
-    closed_because_ = "it does not read what it is sent";
-    ::shutdown(socket_.get(), SHUT_RDWR);
-    return;
-  }
+  if (unsent_bytes_ + text.size() > kMaxUnsentBytes) return hang_up("it does not read what it is sent");
   const FramePrefix prefix{.format_version = kFormatVersion,
                            .bytes = static_cast<uint32_t>(text.size()),
                            .descriptors = static_cast<uint32_t>(descriptors.size())};
   Frame frame{std::string(reinterpret_cast<const char*>(&prefix), sizeof prefix) + text};
-  for (const int fd : descriptors) frame.descriptors.push_back(Fd::duplicate(fd));
+  try {
+    for (const int fd : descriptors) frame.descriptors.push_back(Fd::duplicate(fd));
+  } catch (const Unavailable& error) {
+    return hang_up(error.what());
+  }
   unsent_bytes_ += frame.bytes.size();
   unsent_.push_back(std::move(frame));
   if (unsent_.size() == 1) flush();
 }
 
-void Channel::flush() {
+void SocketChannel::flush() {
   while (!unsent_.empty()) {
     Frame& frame = unsent_.front();
     iovec data{frame.bytes.data(), frame.bytes.size()};
@@ -67,12 +82,7 @@ void Channel::flush() {
     }
     const ssize_t sent = ::sendmsg(socket_.get(), &header, MSG_NOSIGNAL);
     if (sent < 0 && errno == EAGAIN) return watch_.when_writable([this] { flush(); });
-    if (sent < 0) {
-      // `read` delivers what the peer said last, and then reports the end.
-      closed_because_ = errno_text();
-      ::shutdown(socket_.get(), SHUT_RDWR);
-      return;
-    }
+    if (sent < 0) return hang_up(errno_text());
     frame.descriptors.clear();
     frame.bytes.erase(0, sent);
     unsent_bytes_ -= sent;
@@ -80,7 +90,7 @@ void Channel::flush() {
   }
 }
 
-void Channel::read() {
+void SocketChannel::read() {
   const std::weak_ptr alive = alive_;
   try {
     const bool open = receive();
@@ -100,7 +110,7 @@ void Channel::read() {
   on_close(reason);
 }
 
-bool Channel::receive() {
+bool SocketChannel::receive() {
   std::array<char, 16 << 10> bytes;
   iovec data{bytes.data(), bytes.size()};
   DescriptorBuffer buffer;
@@ -123,14 +133,14 @@ bool Channel::receive() {
   return true;
 }
 
-bool Channel::deliver_one() {
+bool SocketChannel::deliver_one() {
   FramePrefix prefix;
   if (received_.size() < sizeof prefix) return false;
   std::memcpy(&prefix, received_.data(), sizeof prefix);
   check_prefix(prefix);
   if (received_.size() < sizeof prefix + prefix.bytes) return false;
 
-  Message message = decode(std::string_view(received_).substr(sizeof prefix, prefix.bytes));
+  const Message message = decode(std::string_view(received_).substr(sizeof prefix, prefix.bytes));
   received_.erase(0, sizeof prefix + prefix.bytes);
   check_range("a frame's number of descriptors", prefix.descriptors, 0, std::ssize(received_descriptors_));
   std::vector<Fd> descriptors;
@@ -141,23 +151,6 @@ bool Channel::deliver_one() {
   const OnMessage on_message = on_message_;
   on_message(message, descriptors);
   return true;
-}
-
-Acceptor::Acceptor(EventLoop& loop, Fd listener, std::function<void(Fd)> on_connection)
-    : listener_(std::move(listener)),
-      watch_(loop, listener_.get()),
-      on_connection_(std::move(on_connection)),
-      retry_(loop, 500ms, [this] {
-        if (starved_) accept();
-      }) {
-  watch_.when_readable([this] { accept(); });
-}
-
-void Acceptor::accept() {
-  Fd socket = accept_connection(listener_);
-  starved_ = !socket && (errno == EMFILE || errno == ENFILE);
-  if (!starved_) watch_.when_readable([this] { accept(); });
-  if (socket) on_connection_(std::move(socket));
 }
 
 }  // namespace afdlink

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <deque>
+
+#include "afdlink/proto/socket_network.h"
+
+namespace afdlink {
+
+class SocketChannel final : public Channel {
+ public:
+  SocketChannel(EventLoop& loop, Fd socket);
+  ~SocketChannel() override;
+
+  // Also closes when the peer's process exits, since children that it has forked keep its socket open.
+  void follow_peer_process(EventLoop& loop);
+
+  void open(OnMessage on_message, OnClose on_close) override;
+  void send(const Message& message, std::initializer_list<int> descriptors = {}) override;
+  std::optional<uid_t> peer_user() const override;
+
+ private:
+  struct Frame {
+    std::string bytes;
+    std::vector<Fd> descriptors;
+  };
+
+  void read();
+  bool receive();
+  bool deliver_one();
+  void flush();
+  // `read` then delivers what the peer said last, and reports the end.
+  void hang_up(const std::string& reason);
+
+  Fd socket_;
+  Watch watch_;
+  Fd peer_process_;
+  std::optional<Watch> exit_watch_;
+  OnMessage on_message_;
+  OnClose on_close_;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
+  std::string received_;
+  std::deque<Fd> received_descriptors_;
+  std::deque<Frame> unsent_;
+  size_t unsent_bytes_ = 0;
+  std::string closed_because_;
+};
+
+}  // namespace afdlink
