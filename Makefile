@@ -49,6 +49,7 @@ format: deps-lint $(VENV)/ready
 bench: deps-bench $(VENV)/ready
 	$(call compile,release,-DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON))
 	$(PYTHON) tests/bench/compare.py build/release/bin $(BENCH_FLAGS)
+	build/release/bin/bench_failover build/release/bin/afdlink
 
 clean:
 	rm -rf build

@@ -88,8 +88,8 @@ ucred unix_peer(const Fd& socket) {
 
 // On loopback the other end is in the kernel's table of sockets too, with its owner.
 std::optional<uid_t> owner_in_tcp_table(const sockaddr_in& own, const sockaddr_in& peer) {
-  const std::string established = fmt::format(" {:08X}:{:04X} {:08X}:{:04X} 01 ", peer.sin_addr.s_addr, ntohs(peer.sin_port),
-                                              own.sin_addr.s_addr, ntohs(own.sin_port));
+  const std::string established = fmt::format(" {:08X}:{:04X} {:08X}:{:04X} 01 ", peer.sin_addr.s_addr,
+                                              ntohs(peer.sin_port), own.sin_addr.s_addr, ntohs(own.sin_port));
   std::ifstream table("/proc/self/net/tcp");
   for (std::string line; std::getline(table, line);) {
     const size_t found = line.find(established);
@@ -97,7 +97,8 @@ std::optional<uid_t> owner_in_tcp_table(const sockaddr_in& own, const sockaddr_i
     std::string skipped;
     uid_t user = 0;
     uint64_t inode = 0;
-    std::istringstream(line.substr(found + established.size())) >> skipped >> skipped >> skipped >> user >> skipped >> inode;
+    std::istringstream(line.substr(found + established.size())) >> skipped >> skipped >> skipped >> user >> skipped >>
+        inode;
     if (inode != 0) return user;  // A socket that no process holds is listed as root's.
   }
   return std::nullopt;
@@ -156,7 +157,9 @@ std::optional<uid_t> peer_user(const Fd& socket) {
   return user ? user : owner_in_tcp_table(own, peer);  // A table that changes while it is read may skip a line.
 }
 
-Fd open_peer_process(const Fd& socket) { return Fd(static_cast<int>(::syscall(SYS_pidfd_open, unix_peer(socket).pid, 0))); }
+Fd open_peer_process(const Fd& socket) {
+  return Fd(static_cast<int>(::syscall(SYS_pidfd_open, unix_peer(socket).pid, 0)));
+}
 
 bool await_fd(int fd, short events, Nanos timeout) {
   const Nanos deadline = now() + timeout;

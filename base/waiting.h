@@ -64,8 +64,8 @@ bool wait_until(Nanos timeout, Ready&& ready, Sleep&& sleep) {
   return false;
 }
 
-// Counts a thread among the sleepers for as long as it lives. Whoever wakes it first makes a sequentially consistent write
-// of what it waits for: then either the waker sees the announcement, or the sleeper's last poll sees the write.
+// Counts a thread among the sleepers for as long as it lives. Whoever wakes it first makes a sequentially consistent
+// write of what it waits for: then either the waker sees the announcement, or the sleeper's last poll sees the write.
 class Announcement {
  public:
   explicit Announcement(std::atomic<uint32_t>& sleepers) : sleepers_(sleepers) { sleepers_.fetch_add(1); }

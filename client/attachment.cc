@@ -70,10 +70,12 @@ std::vector<uint64_t> Attachment::cleared_drains() const {
 
 void Attachment::handle(const Message& message, std::vector<Fd>& descriptors) {
   try {
-    std::visit(Overloaded{[&](const Peer& peer) { on_peer(peer, descriptors); }, [&](const Attached&) { on_attached(descriptors); },
-                          [&](const Trouble& trouble) { change_view([&](View& view) { view.trouble = trouble.text; }); },
-                          [&](const Refusal& refusal) { end(State::kRefused, refusal.code, refusal.reason); }, kUnexpected},
-               message);
+    std::visit(
+        Overloaded{[&](const Peer& peer) { on_peer(peer, descriptors); },
+                   [&](const Attached&) { on_attached(descriptors); },
+                   [&](const Trouble& trouble) { change_view([&](View& view) { view.trouble = trouble.text; }); },
+                   [&](const Refusal& refusal) { end(State::kRefused, refusal.code, refusal.reason); }, kUnexpected},
+        message);
   } catch (const Error& error) {
     end(State::kRefused, ErrorCode::kUnavailable, error.what());
   }
@@ -102,7 +104,8 @@ void Attachment::on_peer(const Peer& peer, std::vector<Fd>& descriptors) {
 
 void Attachment::on_attached(std::vector<Fd>& descriptors) {
   check_range("the number of the server's descriptors", std::ssize(descriptors), 2, 2);
-  auto server = std::make_shared<Doorbell>(Doorbell{ControlArea(descriptors[0].get(), {}, Access::kRead), std::move(descriptors[1])});
+  auto server = std::make_shared<Doorbell>(
+      Doorbell{ControlArea(descriptors[0].get(), {}, Access::kRead), std::move(descriptors[1])});
   claim_.held = true;
   change_view([&](View& view) { view.server = server; });
   State attaching = State::kAttaching;
@@ -140,7 +143,8 @@ void Attachment::end(State state, ErrorCode code, const std::string& reason) {
     if (ended()) return;
     const std::string rank = rank_name(claim_.role, claim_.rank);
     if (state_.load() == State::kAttached) {
-      ending_ = {ErrorCode::kUnavailable, fmt::format("{} of group '{}' cannot be used: {}", rank, claim_.group.name, reason)};
+      ending_ = {ErrorCode::kUnavailable,
+                 fmt::format("{} of group '{}' cannot be used: {}", rank, claim_.group.name, reason)};
     } else {
       ending_ = {code, fmt::format("cannot attach {}: {}", rank, reason)};
     }

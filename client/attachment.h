@@ -1,5 +1,5 @@
-// A rank's connection to its server. It attaches again after a server restart, shows that the rank is alive, and turns what
-// the server says into Views. One thread drives its Network; any thread may read its state.
+// A rank's connection to its server. It attaches again after a server restart, shows that the rank is alive, and turns
+// what the server says into Views. One thread drives its Network; any thread may read its state.
 #pragma once
 
 #include <array>

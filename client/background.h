@@ -17,7 +17,8 @@ class Background {
   Attachment& attachment() { return attachment_; }
   void close();
 
-  // A forked child shares this object's descriptors with its parent and has no such thread, so it leaves all of it alone.
+  // A forked child shares this object's descriptors with its parent and has no such thread, so it leaves all of it
+  // alone.
   struct Deleter {
     void operator()(Background* background) const;
   };

@@ -41,7 +41,8 @@ std::string View::describe(Role role, int peer) const {
   const PeerView& about = peers[peer];
   const std::string name = rank_name(role, peer);
   if (about.node.empty()) return name + " (not attached)";
-  if (about.presence == Presence::kLive && about.suspect) return fmt::format("{} on node '{}' (suspect)", name, about.node);
+  if (about.presence == Presence::kLive && about.suspect)
+    return fmt::format("{} on node '{}' (suspect)", name, about.node);
   constexpr std::array kRemarks{" (not reachable)", "", " (lost)"};
   return fmt::format("{} on node '{}'{}", name, about.node, kRemarks[static_cast<size_t>(about.presence)]);
 }

@@ -48,7 +48,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holder, role, rank, incarnation, node, suspec
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupState, name, attention_ranks, ffn_ranks, holders, user)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, scheduler_cpus, nodes, groups, silence_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkHello, node, incarnation, transport, address)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorOffer, mirror, epoch, writer, readers, reply_reader, reply_incarnation, address, key)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorOffer, mirror, epoch, writer, readers, reply_reader, reply_incarnation,
+                                   address, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorWithdrawal, mirror)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Heartbeat, cleared)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, incarnation, silent, cleared)
@@ -57,9 +58,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Drain, group, rank, node, undo)
 namespace {
 
 // In the order of Message's alternatives.
-constexpr std::array kTypes{"refusal",          "status_query", "claim",   "attached", "peer",       "trouble",
-                            "traffic",          "node",         "release", "cluster",  "link_hello", "mirror_offer",
-                            "mirror_withdrawal", "heartbeat", "report", "drain"};
+constexpr std::array kTypes{"refusal",           "status_query", "claim",   "attached", "peer",       "trouble",
+                            "traffic",           "node",         "release", "cluster",  "link_hello", "mirror_offer",
+                            "mirror_withdrawal", "heartbeat",    "report",  "drain"};
 static_assert(kTypes.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

@@ -44,7 +44,8 @@ struct Claim {
   uint64_t drain = 0;  // For a scheduler that has forgotten it.
 };
 
-// The claim is granted. Comes with the server's control area and an eventfd that wakes it, after a Peer for each rank of the other role.
+// The claim is granted. Comes with the server's control area and an eventfd that wakes it, after a Peer for each rank
+// of the other role.
 struct Attached {};
 
 enum class Place : uint8_t {
@@ -145,8 +146,8 @@ struct Drain {
   bool undo = false;
 
   bool matches(const std::string& group_name, const Holder& holder) const {
-    return holder.role == Role::kFfn && (group.empty() || group == group_name) && rank.value_or(holder.rank) == holder.rank &&
-           (node.empty() || node == holder.node);
+    return holder.role == Role::kFfn && (group.empty() || group == group_name) &&
+           rank.value_or(holder.rank) == holder.rank && (node.empty() || node == holder.node);
   }
 };
 

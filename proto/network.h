@@ -1,5 +1,5 @@
-// All that the control side of a scheduler, a server or a rank needs from the world: channels that carry messages, and a
-// clock that ticks. SocketNetwork is the real one; tests put the same code on a simulated one.
+// All that the control side of a scheduler, a server or a rank needs from the world: channels that carry messages, and
+// a clock that ticks. SocketNetwork is the real one; tests put the same code on a simulated one.
 #pragma once
 
 #include <sys/types.h>
@@ -52,8 +52,8 @@ class Network {
   virtual Subscription when_signalled(int eventfd, std::function<void()> callback) = 0;
 };
 
-// Silence is counted in ticks of the listener's own loop rather than by the clock. A process that was frozen or starved has
-// missed its ticks too, and so does not wake to find all of its peers silent.
+// Silence is counted in ticks of the listener's own loop rather than by the clock. A process that was frozen or starved
+// has missed its ticks too, and so does not wake to find all of its peers silent.
 inline constexpr Nanos kTick = 25ms;
 inline constexpr int kTicksPerHeartbeat = 4;
 inline constexpr Nanos kHelloTimeout = 5s;

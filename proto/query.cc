@@ -25,7 +25,8 @@ Answer query(Network::Scope scope, const std::string& address, const Message& re
   network.loop().run();
 
   if (answer && std::holds_alternative<Answer>(*answer)) return std::get<Answer>(*answer);
-  if (const auto* refusal = answer ? std::get_if<Refusal>(&*answer) : nullptr) throw_error(refusal->code, refusal->reason);
+  if (const auto* refusal = answer ? std::get_if<Refusal>(&*answer) : nullptr)
+    throw_error(refusal->code, refusal->reason);
   throw Unavailable("cannot reach the {} at {}: {}", scope == Network::Scope::kNode ? "server" : "scheduler", address,
                     answer ? "its answer makes no sense" : failure);
 }
@@ -36,6 +37,8 @@ Cluster query_scheduler(const std::string& address, const Message& request) {
   return query<Cluster>(Network::Scope::kCluster, address, request);
 }
 
-Traffic query_server(const std::string& socket_path) { return query<Traffic>(Network::Scope::kNode, socket_path, StatusQuery{}); }
+Traffic query_server(const std::string& socket_path) {
+  return query<Traffic>(Network::Scope::kNode, socket_path, StatusQuery{});
+}
 
 }  // namespace afdlink

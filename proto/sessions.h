@@ -36,10 +36,13 @@ class Sessions {
   void accept(std::unique_ptr<Channel> channel) {
     const std::optional<uid_t> user = channel->peer_user();
     if (!user) return;
-    const bool crowded = !is_operator(user) && std::ranges::count(list_, *user, &Session::user) >= kMaxConnectionsPerUser;
+    const bool crowded =
+        !is_operator(user) && std::ranges::count(list_, *user, &Session::user) >= kMaxConnectionsPerUser;
     if (crowded || std::ssize(list_) >= kMaxConnections) {
-      return channel->send(Refusal{ErrorCode::kUnavailable, fmt::format("there are too many connections: the limit is {} in "
-                                                                        "all and {} for each user", kMaxConnections, kMaxConnectionsPerUser)});
+      return channel->send(
+          Refusal{ErrorCode::kUnavailable, fmt::format("there are too many connections: the limit is {} in "
+                                                       "all and {} for each user",
+                                                       kMaxConnections, kMaxConnectionsPerUser)});
     }
     Session& session = list_.emplace_back();
     session.channel = std::move(channel);
@@ -57,7 +60,8 @@ class Sessions {
 
   void drop(Session& session, const std::string& reason) {
     std::list<Session> dropped;
-    dropped.splice(dropped.end(), list_, std::ranges::find_if(list_, [&](const Session& one) { return &one == &session; }));
+    dropped.splice(dropped.end(), list_,
+                   std::ranges::find_if(list_, [&](const Session& one) { return &one == &session; }));
     on_end_(session, reason);
   }
 
@@ -73,7 +77,8 @@ class Sessions {
       session.quiet += kTick;
       if (session.age % 1s == 0s) session.allowance = kMaxMessagesPerSecond;
       if (session.introduced() || session.age < kHelloTimeout) continue;
-      refuse(session, {ErrorCode::kTimeout, fmt::format("a connection must say hello within {} s", kHelloTimeout / 1s)});
+      refuse(session,
+             {ErrorCode::kTimeout, fmt::format("a connection must say hello within {} s", kHelloTimeout / 1s)});
     }
   }
 

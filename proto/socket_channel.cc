@@ -34,7 +34,8 @@ SocketChannel::~SocketChannel() { ::shutdown(socket_.get(), SHUT_RDWR); }
 
 void SocketChannel::follow_peer_process(EventLoop& loop) {
   peer_process_ = open_peer_process(socket_);
-  if (peer_process_) exit_watch_.emplace(loop, peer_process_.get()).when_readable([this] { hang_up("its process exited"); });
+  if (peer_process_)
+    exit_watch_.emplace(loop, peer_process_.get()).when_readable([this] { hang_up("its process exited"); });
 }
 
 void SocketChannel::open(OnMessage on_message, OnClose on_close) {

@@ -78,7 +78,8 @@ Network::Listener SocketNetwork::listen(Scope scope, const std::string& address,
     if (local) channel->follow_peer_process(loop_);
     on_channel(std::move(channel));
   };
-  return {std::move(chosen), std::make_shared<Acceptor>(loop_, std::move(listener), local ? address : "", on_connection)};
+  return {std::move(chosen),
+          std::make_shared<Acceptor>(loop_, std::move(listener), local ? address : "", on_connection)};
 }
 
 Subscription SocketNetwork::every(Nanos period, Callback callback) {

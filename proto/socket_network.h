@@ -1,5 +1,5 @@
-// The Network of Unix and TCP sockets. A frame is a FramePrefix, then that many bytes of JSON; descriptors travel with its
-// first byte.
+// The Network of Unix and TCP sockets. A frame is a FramePrefix, then that many bytes of JSON; descriptors travel with
+// its first byte.
 #pragma once
 
 #include "afdlink/base/event_loop.h"

@@ -18,7 +18,8 @@ void Membership::join(const Node& node, Nanos time) {
   if (known == members_.end()) {
     check_range("the number of nodes", std::ssize(members_) + 1, 1, kMaxNodes);
   } else if (known->second.node.connected) {
-    throw Unavailable("node '{}' already has a server (pid {}); choose another --node", node.name, known->second.node.pid);
+    throw Unavailable("node '{}' already has a server (pid {}); choose another --node", node.name,
+                      known->second.node.pid);
   }
   members_[node.name].joined = time;
   update(node);
@@ -104,9 +105,10 @@ std::optional<Membership::Obstacle> Membership::try_grant(const Waiting& waiting
   }
   if (claim.held) return Obstacle{{ErrorCode::kUnavailable, kReplaced}, kPatience};  // It never displaces a successor.
   if (!is_suspect(seat, time)) {
-    return Obstacle{{ErrorCode::kUnavailable, fmt::format("{} of group '{}' is held by another process, on node '{}'",
-                                                          rank_name(claim.role, claim.rank), claim.group.name, seat.holder.node)},
-                    options_.silence + kPatience};
+    return Obstacle{
+        {ErrorCode::kUnavailable, fmt::format("{} of group '{}' is held by another process, on node '{}'",
+                                              rank_name(claim.role, claim.rank), claim.group.name, seat.holder.node)},
+        options_.silence + kPatience};
   }
   fence(seat, outcome);
   seat = claimed;
@@ -117,9 +119,10 @@ std::optional<Membership::Obstacle> Membership::enter_group(const Claim& claim, 
   const std::string& name = claim.group.name;
   const auto owned = std::ranges::count(groups_, claim.user, [](const auto& entry) { return entry.second.user; });
   if (!groups_.contains(name) && (std::ssize(groups_) >= kMaxGroups || owned >= kMaxGroupsPerUser)) {
-    return Obstacle{{ErrorCode::kUnavailable, fmt::format("there are too many groups: the limit is {} in all and {} for each user",
-                                                          kMaxGroups, kMaxGroupsPerUser)},
-                    0s};
+    return Obstacle{
+        {ErrorCode::kUnavailable, fmt::format("there are too many groups: the limit is {} in all and {} for each user",
+                                              kMaxGroups, kMaxGroupsPerUser)},
+        0s};
   }
   Deployment& group = groups_.try_emplace(name, Deployment{claim.group, claim.user}).first->second;
   if (group.user != claim.user) {
@@ -127,7 +130,8 @@ std::optional<Membership::Obstacle> Membership::enter_group(const Claim& claim, 
   }
   const std::optional<std::string> differs = difference(claim.group, group.spec);
   if (!differs) return std::nullopt;
-  if (claim.held || !std::ranges::all_of(group.seats, [&](const auto& entry) { return is_suspect(entry.second, time); })) {
+  if (claim.held ||
+      !std::ranges::all_of(group.seats, [&](const auto& entry) { return is_suspect(entry.second, time); })) {
     return Obstacle{{ErrorCode::kSpecMismatch, fmt::format("group '{}': {}", name, *differs)}, kPatience};
   }
   for (const auto& [rank, seat] : group.seats) fence(seat, outcome);
@@ -152,7 +156,8 @@ void Membership::forget_the_gone(Nanos time) {
     for (const auto& [rank, seat] : group.seats) occupied.insert(seat.holder.node);
   }
   std::erase_if(groups_, [](const auto& entry) { return entry.second.seats.empty(); });
-  std::erase_if(members_, [&](const auto& entry) { return !entry.second.node.connected && !occupied.contains(entry.first); });
+  std::erase_if(members_,
+                [&](const auto& entry) { return !entry.second.node.connected && !occupied.contains(entry.first); });
 }
 
 // ---- Draining
@@ -173,19 +178,23 @@ void Membership::drain(const Drain& drain, std::optional<uint32_t> user, uint64_
 }
 
 void Membership::check_replicas_remain(const Deployment& group, const Drain& drain, Nanos time) const {
-  if (!group.spec.moe) throw Unavailable("group '{}' has no moe, so nothing can take over its ranks' work", group.spec.name);
+  if (!group.spec.moe)
+    throw Unavailable("group '{}' has no moe, so nothing can take over its ranks' work", group.spec.name);
   const auto& placement = group.spec.moe->placement;
   std::vector<bool> served(group.spec.moe->experts);
   for (const auto& [rank, seat] : group.seats) {
     const Holder& holder = seat.holder;
-    if (holder.role != Role::kFfn || holder.drain != 0 || is_suspect(seat, time) || drain.matches(group.spec.name, holder)) continue;
+    if (holder.role != Role::kFfn || holder.drain != 0 || is_suspect(seat, time) ||
+        drain.matches(group.spec.name, holder))
+      continue;
     for (const int id : placement[holder.rank]) served[id] = true;
   }
   for (const auto& [rank, seat] : group.seats) {
     if (!drain.matches(group.spec.name, seat.holder)) continue;
     for (const int id : placement[seat.holder.rank]) {
       if (served[id]) continue;
-      throw Unavailable("ffn {} of group '{}' has the last replica of expert {}", seat.holder.rank, group.spec.name, id);
+      throw Unavailable("ffn {} of group '{}' has the last replica of expert {}", seat.holder.rank, group.spec.name,
+                        id);
     }
   }
 }
@@ -196,7 +205,8 @@ Cluster Membership::cluster(Nanos time, std::optional<uint32_t> user) const {
   for (const auto& [name, group] : groups_) {
     if (user.value_or(group.user) != group.user) continue;
     GroupState state{name, group.spec.attention_ranks, group.spec.ffn_ranks, {}, group.user};
-    for (const auto& [rank, seat] : group.seats) state.holders.emplace_back(seat.holder).suspect = is_suspect(seat, time);
+    for (const auto& [rank, seat] : group.seats)
+      state.holders.emplace_back(seat.holder).suspect = is_suspect(seat, time);
     cluster.groups.push_back(std::move(state));
   }
   return cluster;

@@ -18,8 +18,8 @@ class Membership {
   static constexpr int kMaxGroups = 256;
   static constexpr int kMaxGroupsPerUser = 64;
   static constexpr size_t kRememberedFences = 4096;
-  // A claim waits this much longer than it takes a frozen holder to become suspect, and a different spec waits this long,
-  // since word of an exit may be on its way.
+  // A claim waits this much longer than it takes a frozen holder to become suspect, and a different spec waits this
+  // long, since word of an exit may be on its way.
   static constexpr Nanos kPatience = 500ms;
 
   struct Options {

@@ -18,7 +18,8 @@ Scheduler::Scheduler(Network& network, const std::string& listen, const std::str
       membership_({cpus, listen.ends_with(":0") ? 0s : kTimeToReregister, silence}),
       sessions_([this](Session& session, const Message& message, auto&) { handle(session, message); },
                 [this](const Session& session, const std::string& reason) { on_end(session, reason); }),
-      listener_(network.listen(Network::Scope::kCluster, listen, [this](auto channel) { sessions_.accept(std::move(channel)); })),
+      listener_(network.listen(Network::Scope::kCluster, listen,
+                               [this](auto channel) { sessions_.accept(std::move(channel)); })),
       ticker_(network.every(kTick, [this] { tick(); })) {}
 
 void Scheduler::handle(Session& session, const Message& message) {
@@ -48,8 +49,9 @@ void Scheduler::register_node(Session& session, const Node& node) {
     return membership_.update(node);
   }
   // The same server may have given up on a connection that still looks open from here.
-  const auto earlier = std::ranges::find_if(
-      sessions_, [&](const Session& known) { return known.node == node.name && known.incarnation == node.incarnation; });
+  const auto earlier = std::ranges::find_if(sessions_, [&](const Session& known) {
+    return known.node == node.name && known.incarnation == node.incarnation;
+  });
   if (earlier != sessions_.end() && earlier->introduced()) sessions_.drop(*earlier, "it connected again");
   membership_.join(node, time_);
   session.node = node.name;

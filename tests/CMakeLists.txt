@@ -6,7 +6,9 @@ function(afdlink_test name)
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
   target_compile_options(${name} PRIVATE -O1)  # Tests take longer to optimise than to run.
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "SKIPPED")
+  if(DEFINED ENV{CI})  # CI is root, and so can run every test.
+    set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION SKIPPED)
+  endif()
 endfunction()
 
 afdlink_test(unit_test unit/base_test.cc unit/channel_test.cc unit/formats_test.cc unit/kernels_test.cc
@@ -17,7 +19,8 @@ afdlink_test(transport_test unit/transport_test.cc)
 target_link_libraries(transport_test PRIVATE afdlink::transport)
 
 afdlink_test(system_test support/cluster.cc system/batching_test.cc system/cases_test.cc system/dense_test.cc
-             system/hot_path_test.cc system/property_test.cc system/restart_test.cc system/threads_test.cc)
+             system/hot_path_test.cc system/interleavings_test.cc system/isolation_test.cc
+             system/property_test.cc system/restart_test.cc system/threads_test.cc)
 target_link_libraries(system_test PRIVATE afdlink::cli)
 target_compile_definitions(system_test PRIVATE AFDLINK_EXECUTABLE="$<TARGET_FILE:afdlink>")
 add_dependencies(system_test afdlink)

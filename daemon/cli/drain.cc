@@ -22,7 +22,8 @@ void for_each_match(const Cluster& cluster, const Drain& drain, const auto& acti
 std::vector<std::string> outstanding(const Cluster& cluster, const Drain& drain) {
   std::vector<std::string> found;
   for_each_match(cluster, drain, [&](const GroupState& group, const Holder& ffn) {
-    if (ffn.drain == 0) throw Unavailable("ffn {} of group '{}' was restarted or undrained meanwhile", ffn.rank, group.name);
+    if (ffn.drain == 0)
+      throw Unavailable("ffn {} of group '{}' was restarted or undrained meanwhile", ffn.rank, group.name);
     for (const Holder& sender : group.holders) {
       if (sender.role != Role::kAttention || std::ranges::count(sender.cleared, ffn.drain) != 0) continue;
       found.push_back(fmt::format("attention {}{} may still wait on ffn {} of group '{}'", sender.rank,
@@ -52,7 +53,8 @@ void run_drain(const DrainFlags& flags) {
   for_each_match(accepted, drain, [&](const GroupState& group, const Holder& ffn) {
     ranks.push_back({{"group", group.name}, {"rank", ffn.rank}, {"node", ffn.node}, {"drained", !flags.undo}});
     if (flags.json) return;
-    fmt::print("ffn {} of group '{}' on node '{}' {}\n", ffn.rank, group.name, ffn.node, flags.undo ? "takes work again" : "is drained");
+    fmt::print("ffn {} of group '{}' on node '{}' {}\n", ffn.rank, group.name, ffn.node,
+               flags.undo ? "takes work again" : "is drained");
   });
   if (flags.json) fmt::print("{}\n", ranks.dump());
 }

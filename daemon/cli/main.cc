@@ -43,7 +43,8 @@ void add_cluster_flags(CLI::App* command, ClusterFlags& flags) {
 void add_daemons(CLI::App& app) {
   const auto [scheduler, own] = add_command(app, "scheduler", "Run the cluster's scheduler", run_scheduler);
   scheduler->add_option("--listen", own->listen, "Where servers reach it, on loopback")->type_name("HOST:PORT");
-  scheduler->add_option("--silence", own->silence, "Seconds after which a silent rank or node is suspect")->check(CLI::Range(0.5, 3600.0));
+  scheduler->add_option("--silence", own->silence, "Seconds after which a silent rank or node is suspect")
+      ->check(CLI::Range(0.5, 3600.0));
   add_daemon_flags(scheduler, *own);
 
   const auto [server, flags] = add_command(app, "server", "Run a node's server", run_server);
@@ -55,7 +56,11 @@ void add_daemons(CLI::App& app) {
   server->add_option("--interface", flags->interface, "The RDMA port: DEVICE, DEVICE:PORT or a network interface")
       ->type_name("NAME");
   server->add_option("--host", flags->host, "This node's own address, on loopback")->type_name("ADDRESS");
-  server->add_option("--memory-per-user", flags->memory_per_user, "For one user's blocks and mirrors (default: half the memory)")->transform(CLI::AsSizeValue(false))->default_str("");
+  server
+      ->add_option("--memory-per-user", flags->memory_per_user,
+                   "For one user's blocks and mirrors (default: half the memory)")
+      ->transform(CLI::AsSizeValue(false))
+      ->default_str("");
   add_daemon_flags(server, *flags);
 }
 
@@ -87,7 +92,8 @@ void add_status(CLI::App& app) {
 }
 
 void add_drain(CLI::App& app) {
-  const auto [drain, flags] = add_command(app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", run_drain);
+  const auto [drain, flags] =
+      add_command(app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", run_drain);
   drain->add_option("--scheduler", flags->scheduler, "The scheduler's address")->type_name("HOST:PORT");
   CLI::Option* group = drain->add_option("--group", flags->group, "Only ranks of this group")->type_name("NAME");
   drain->add_option("--rank", flags->rank, "This FFN rank")->needs(group);

@@ -10,7 +10,8 @@ void run_scheduler(const SchedulerFlags& flags) {
   const CpuClaim claim = start_daemon(flags, {.owner = "scheduler"});
   SocketNetwork network;
   network.loop().stop_on_termination_signals();
-  Scheduler scheduler(network, flags.listen, format_cpu_list(claim.cpus()), std::chrono::round<std::chrono::milliseconds>(Seconds(flags.silence)));
+  Scheduler scheduler(network, flags.listen, format_cpu_list(claim.cpus()),
+                      std::chrono::round<std::chrono::milliseconds>(Seconds(flags.silence)));
   announce_listening(scheduler.address());
   network.loop().run();
 }

@@ -17,9 +17,10 @@ std::string describe_ranks(const GroupState& group, Role role, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) {
     const auto holder =
         std::ranges::find_if(group.holders, [&](const Holder& one) { return one.role == role && one.rank == rank; });
-    parts.push_back(holder == group.holders.end() ? fmt::format("{} vacant", rank)
-                                                  : fmt::format("{} on {}{}{}", rank, holder->node, holder->suspect ? " (suspect)" : "",
-                                                                holder->drain != 0 ? " (drained)" : ""));
+    parts.push_back(holder == group.holders.end()
+                        ? fmt::format("{} vacant", rank)
+                        : fmt::format("{} on {}{}{}", rank, holder->node, holder->suspect ? " (suspect)" : "",
+                                      holder->drain != 0 ? " (drained)" : ""));
   }
   return fmt::format("{}", fmt::join(parts, ", "));
 }

@@ -88,7 +88,8 @@ Feed::Sent Feed::send_block(const FeedOrder& order, int stage, Connection& conne
   if (version == 0) return Sent::kNothingNew;  // The writer counts a publication when it is done.
   if (request) header.ranks &= order.offer.readers;
   const bool routed_request = request && header.kind == Kind::kRouted;
-  const bool wanted = request ? header.ranks != 0 && !slot.is_closed(header.sequence) : header.incarnation == order.offer.reply_incarnation;
+  const bool wanted = request ? header.ranks != 0 && !slot.is_closed(header.sequence)
+                              : header.incarnation == order.offer.reply_incarnation;
   const bool valid = routed_request ? header.count <= writer.layout().rows_per_block
                                     : header.payload_bytes <= writer.layout().block_bytes;
   if (!wanted || !valid) {

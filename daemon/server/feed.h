@@ -21,7 +21,7 @@ struct TrafficCounters {
 struct FeedOrder {
   MirrorOffer offer;
   std::shared_ptr<const LocalRank> writer;  // Null while it is not attached here.
-  bool reader_replaced = false;  // Another incarnation holds the attention rank that these replies are for.
+  bool reader_replaced = false;             // Another incarnation holds the attention rank that these replies are for.
   std::optional<Notice::Type> ending;       // To send once nothing else is left.
 };
 

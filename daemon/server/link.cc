@@ -33,13 +33,14 @@ void Link::tick(Nanos silence) {
 void Link::handle(const Message& message) {
   if (up_) quiet_ = {};
   if (std::holds_alternative<Heartbeat>(message)) return;
-  std::visit(Overloaded{[&](const LinkHello& hello) { on_hello(hello); }, [&](const MirrorOffer& offer) { on_offer(offer); },
-                        [&](const MirrorWithdrawal& withdrawal) {
-                          const auto found = orders_.find(withdrawal.mirror);
-                          if (found != orders_.end()) found->second.order.ending = Notice::Type::kRetired;
-                        },
-                        [&](const Refusal& refusal) { failure_ = refusal.reason; }, kUnexpected},
-             message);
+  std::visit(
+      Overloaded{[&](const LinkHello& hello) { on_hello(hello); }, [&](const MirrorOffer& offer) { on_offer(offer); },
+                 [&](const MirrorWithdrawal& withdrawal) {
+                   const auto found = orders_.find(withdrawal.mirror);
+                   if (found != orders_.end()) found->second.order.ending = Notice::Type::kRetired;
+                 },
+                 [&](const Refusal& refusal) { failure_ = refusal.reason; }, kUnexpected},
+      message);
   std::function{on_change_}();  // A copy, since it may destroy this link.
 }
 

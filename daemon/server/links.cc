@@ -6,13 +6,15 @@
 
 namespace afdlink {
 
-Links::Links(Network& network, Transport& transport, const Node& self, const std::string& host, std::function<void()> on_change)
+Links::Links(Network& network, Transport& transport, const Node& self, const std::string& host,
+             std::function<void()> on_change)
     : network_(network),
       transport_(transport),
       self_(self),
       on_change_(std::move(on_change)),
       listener_(network.listen(Network::Scope::kCluster, host + ":0", [this](std::unique_ptr<Channel> channel) {
-        if (is_operator(channel->peer_user())) links_.emplace_back(std::move(channel), transport_, self_, nullptr, on_change_);
+        if (is_operator(channel->peer_user()))
+          links_.emplace_back(std::move(channel), transport_, self_, nullptr, on_change_);
       })) {}
 
 bool Links::maintain(const Roster& roster) {
@@ -32,7 +34,8 @@ bool Links::maintain(const Roster& roster) {
   }
 
   const std::set<std::string> needed = roster.neighbours();
-  std::erase_if(outages_, [&](const auto& entry) { return !needed.contains(entry.first) || find_up(entry.first) != nullptr; });
+  std::erase_if(outages_,
+                [&](const auto& entry) { return !needed.contains(entry.first) || find_up(entry.first) != nullptr; });
   for (const Node& node : roster.cluster().nodes) {
     if (!needed.contains(node.name) || find_up(node.name) != nullptr) continue;
     Outage& outage = outages_[node.name];
@@ -72,7 +75,8 @@ void Links::dial(const Node& peer) {
 }
 
 void Links::note_failure(const std::string& node, const std::string& reason) {
-  if (std::exchange(outages_[node].reason, reason) != reason) spdlog::info("the link to node '{}' is down: {}", node, reason);
+  if (std::exchange(outages_[node].reason, reason) != reason)
+    spdlog::info("the link to node '{}' is down: {}", node, reason);
 }
 
 Link* Links::find_up(const std::string& node) {
@@ -95,7 +99,8 @@ bool Links::is_silent(const std::string& node) const {
 
 std::string Links::why_down(const std::string& node) const {
   const auto outage = outages_.find(node);
-  if (outage == outages_.end() || outage->second.reason.empty()) return fmt::format("there is no link to node '{}' yet", node);
+  if (outage == outages_.end() || outage->second.reason.empty())
+    return fmt::format("there is no link to node '{}' yet", node);
   return fmt::format("the link to node '{}' is down: {}", node, outage->second.reason);
 }
 

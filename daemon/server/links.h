@@ -11,7 +11,8 @@ namespace afdlink {
 
 class Links {
  public:
-  Links(Network& network, Transport& transport, const Node& self, const std::string& host, std::function<void()> on_change);
+  Links(Network& network, Transport& transport, const Node& self, const std::string& host,
+        std::function<void()> on_change);
 
   const std::string& address() const { return listener_.address; }
 

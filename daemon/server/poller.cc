@@ -38,7 +38,9 @@ class Arrivals final : public Receiver {
 }  // namespace
 
 Poller::Poller()
-    : control_fd_(ControlArea::create({})), control_(control_fd_.get(), {}, Access::kWrite), news_fd_(create_eventfd()) {
+    : control_fd_(ControlArea::create({})),
+      control_(control_fd_.get(), {}, Access::kWrite),
+      news_fd_(create_eventfd()) {
   forbid_new_writers(control_fd_.get());  // Every user's ranks get it.
 }
 

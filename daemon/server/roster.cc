@@ -42,8 +42,8 @@ const Holder* Roster::grant_of(const Claim& claim) const {
 bool Roster::lists_as_another(const Claim& claim, uint32_t user) const {
   return std::ranges::any_of(cluster_.groups, [&](const GroupState& group) {
     return std::ranges::any_of(group.holders, [&](const Holder& holder) {
-      return holder.incarnation == claim.incarnation &&
-             std::tie(group.name, group.user, holder.role, holder.rank) != std::tie(claim.group.name, user, claim.role, claim.rank);
+      return holder.incarnation == claim.incarnation && std::tie(group.name, group.user, holder.role, holder.rank) !=
+                                                            std::tie(claim.group.name, user, claim.role, claim.rank);
     });
   });
 }

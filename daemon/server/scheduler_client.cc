@@ -10,7 +10,8 @@ void SchedulerClient::connect() {
   } catch (const Unavailable& error) {
     return lose(error.what());
   }
-  channel_->open([this](const Message& message, auto&) { handle(message); }, [this](const std::string& reason) { lose(reason); });
+  channel_->open([this](const Message& message, auto&) { handle(message); },
+                 [this](const std::string& reason) { lose(reason); });
   trusted_ = false;
   quiet_ = {};
   handlers_.on_connect();
@@ -40,7 +41,8 @@ void SchedulerClient::handle(const Message& message) {
   refusal_.clear();
   if (std::exchange(missed_, false)) spdlog::info("reached the scheduler");
   std::visit(Overloaded{[&](const Cluster& cluster) { handlers_.on_cluster(cluster); },
-                        [&](const Refusal& refused) { handlers_.on_rank_refused(refused); }, [](const Heartbeat&) {}, kUnexpected},
+                        [&](const Refusal& refused) { handlers_.on_rank_refused(refused); }, [](const Heartbeat&) {},
+                        kUnexpected},
              message);
 }
 

@@ -18,10 +18,15 @@ std::string describe(const Claim& claim) {
 Server::Server(Network& network, Transport& transport, Poller& poller, ServerOptions options)
     : poller_(poller),
       options_(std::move(options)),
-      self_{.name = options_.node, .incarnation = random_id(), .transport = transport.name(), .cpus = options_.cpus, .pid = ::getpid()},
+      self_{.name = options_.node,
+            .incarnation = random_id(),
+            .transport = transport.name(),
+            .cpus = options_.cpus,
+            .pid = ::getpid()},
       roster_(options_.node),
-      sessions_([this](Session& session, const Message& message, std::vector<Fd>& fds) { handle(session, message, fds); },
-                [this](Session& session, const std::string& reason) { detach(session, reason); }),
+      sessions_(
+          [this](Session& session, const Message& message, std::vector<Fd>& fds) { handle(session, message, fds); },
+          [this](Session& session, const std::string& reason) { detach(session, reason); }),
       links_(network, transport, self_, options_.host, [this] { reconcile(); }),
       wiring_(transport, poller, links_, roster_),
       scheduler_(network, options_.scheduler,
@@ -36,7 +41,8 @@ Server::Server(Network& network, Transport& transport, Poller& poller, ServerOpt
                         reconcile();
                       },
                   .on_rank_refused = [this](const Refusal& refusal) { on_rank_refused(refusal); }}),
-      listener_(network.listen(Network::Scope::kNode, options_.socket, [this](auto channel) { sessions_.accept(std::move(channel)); })),
+      listener_(network.listen(Network::Scope::kNode, options_.socket,
+                               [this](auto channel) { sessions_.accept(std::move(channel)); })),
       news_(network.when_signalled(poller.news_fd(), [this] { reconcile(); })),
       ticker_(network.every(kTick, [this] { tick(); })) {
   self_.address = links_.address();
@@ -60,7 +66,9 @@ void Server::handle(Session& session, const Message& message, std::vector<Fd>& d
 
 void Server::attach(Session& session, Claim claim, std::vector<Fd>& descriptors) {
   // Peers find a rank's memory by its incarnation, so nobody may borrow one.
-  const auto same = [&](const auto& known) { return known.rank && known.rank->claim().incarnation == claim.incarnation; };
+  const auto same = [&](const auto& known) {
+    return known.rank && known.rank->claim().incarnation == claim.incarnation;
+  };
   if (session.rank || std::ranges::any_of(sessions_, same) || roster_.lists_as_another(claim, session.user)) {
     throw InvalidArgument("this connection or incarnation is attached already");
   }
@@ -83,7 +91,8 @@ void Server::attach(Session& session, Claim claim, std::vector<Fd>& descriptors)
 void Server::check_memory(const Claim& claim) {
   uint64_t bytes = node_bytes(claim.group, claim.role);
   for (const Session& known : sessions_) {
-    if (known.rank && known.user == claim.user) bytes += node_bytes(known.rank->claim().group, known.rank->claim().role);
+    if (known.rank && known.user == claim.user)
+      bytes += node_bytes(known.rank->claim().group, known.rank->claim().role);
   }
   if (bytes <= options_.memory_per_user) return;
   throw Unavailable("user {}'s ranks and their mirrors could take {} bytes on node '{}', and --memory-per-user is {}",
@@ -119,8 +128,9 @@ void Server::send_report(Session& session) {
 }
 
 void Server::on_rank_refused(const Refusal& refusal) {
-  const auto session = std::ranges::find_if(
-      sessions_, [&](const Session& known) { return known.rank && known.rank->claim().incarnation == refusal.incarnation; });
+  const auto session = std::ranges::find_if(sessions_, [&](const Session& known) {
+    return known.rank && known.rank->claim().incarnation == refusal.incarnation;
+  });
   if (session != sessions_.end()) sessions_.refuse(*session, refusal);
 }
 
@@ -171,8 +181,8 @@ void Server::reconcile() {
       session.channel->send(Attached{}, {poller_.control_fd(), session.doorbell.get()});
       spdlog::info("{} attached", describe(session.rank->claim()));
     } else if (session.rank) {
-      session.briefing.report_trouble(*session.channel,
-                                      fmt::format("node '{}' is waiting for the scheduler at {}", self_.name, options_.scheduler));
+      session.briefing.report_trouble(*session.channel, fmt::format("node '{}' is waiting for the scheduler at {}",
+                                                                    self_.name, options_.scheduler));
     }
   }
 

@@ -10,6 +10,7 @@ function(afdlink_benchmark name)
 endfunction()
 
 afdlink_benchmark(afdlink)
+afdlink_benchmark(failover)
 afdlink_benchmark(floor)
 afdlink_benchmark(mpi MPI::MPI_CXX)
 afdlink_benchmark(ucx PkgConfig::ucx)

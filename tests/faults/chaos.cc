@@ -1,5 +1,5 @@
-// Kills, freezes, replaces and cuts off real processes while 3 attention and 3 FFN ranks on 3 nodes exchange and check every
-// result. After each round of up to three faults at once, every attention rank must get going again.
+// Kills, freezes, replaces and cuts off real processes while 3 attention and 3 FFN ranks on 3 nodes exchange and check
+// every result. After each round of up to three faults at once, every attention rank must get going again.
 //
 //   chaos FAULTS SEED [RDMA_DEVICE RDMA_DEVICE NETWORK_INTERFACE]
 //
@@ -133,8 +133,8 @@ class Chaos {
   void report(int hangs) const {
     for (const auto& [name, count] : counts_) fmt::print("{:>6} {}\n", count, name);
     fmt::print("{} faults, {} exchanges, {} typed errors, {} ranks fenced, {} wrong results, {} hangs\n", faults_,
-               score_.exchanges[0] + score_.exchanges[1] + score_.exchanges[2], score_.errors.load(), score_.fenced.load(),
-               score_.wrong.load(), hangs);
+               score_.exchanges[0] + score_.exchanges[1] + score_.exchanges[2], score_.errors.load(),
+               score_.fenced.load(), score_.wrong.load(), hangs);
   }
 
   bool passed() const { return score_.wrong == 0 && score_.errors > 0 && score_.fenced > 0; }
@@ -154,7 +154,8 @@ class Chaos {
     std::ranges::shuffle(repairs, random_);
     for (const Repair& repair : repairs) repair();
     for (auto& [seat, frozen, attaches] : std::exchange(replaced_, {})) {
-      await("a successor to attach", [&, seat = seat, attaches = attaches] { return score_.attaches[seat] > attaches; });
+      await("a successor to attach",
+            [&, seat = seat, attaches = attaches] { return score_.attaches[seat] > attaches; });
       ::kill(frozen->pid(), SIGCONT);
       if (frozen->exit_status(kHang) != 0) throw Timeout("a rank that was replaced was not told so");
     }
@@ -182,9 +183,11 @@ class Chaos {
     };
     const std::string server = fmt::format("server {}", node);
     const std::string rank = fmt::format("rank {}", seat);
-    if (kind == 0 && begin("scheduler killed", "scheduler")) return kill(cluster_.scheduler(), [this] { cluster_.start_scheduler(); });
+    if (kind == 0 && begin("scheduler killed", "scheduler"))
+      return kill(cluster_.scheduler(), [this] { cluster_.start_scheduler(); });
     if (kind == 1 && begin("scheduler frozen", "scheduler")) return freeze(cluster_.scheduler());
-    if (kind == 2 && begin("servers killed", server)) return kill(cluster_.server(node), [this, node] { cluster_.start_server(node); });
+    if (kind == 2 && begin("servers killed", server))
+      return kill(cluster_.server(node), [this, node] { cluster_.start_server(node); });
     if (kind == 3 && begin("servers frozen", server)) return freeze(cluster_.server(node));
     if (kind == 4 && begin("ranks killed", rank)) return kill(*ranks_[seat], [this, seat] { start_rank(seat); });
     if (kind == 5 && begin("ranks frozen", rank)) return freeze(*ranks_[seat]);
@@ -228,7 +231,8 @@ class Chaos {
   void await_progress() {
     await("every rank to be granted", [&] {
       const Cluster cluster = query_scheduler(cluster_.scheduler_address());
-      return !cluster.groups.empty() && std::ranges::count(cluster.groups[0].holders, false, &Holder::suspect) == 2 * kRanks;
+      return !cluster.groups.empty() &&
+             std::ranges::count(cluster.groups[0].holders, false, &Holder::suspect) == 2 * kRanks;
     });
     for (const std::atomic<int64_t>& exchanges : score_.exchanges) {
       await("exchanges to resume", [&, target = exchanges + 8] { return exchanges >= target; });
@@ -248,7 +252,8 @@ class Chaos {
 };
 
 bool run(const std::vector<std::string>& arguments) {
-  if (arguments.size() != 2 && arguments.size() != 5) throw InvalidArgument("usage: chaos FAULTS SEED [DEVICE DEVICE INTERFACE]");
+  if (arguments.size() != 2 && arguments.size() != 5)
+    throw InvalidArgument("usage: chaos FAULTS SEED [DEVICE DEVICE INTERFACE]");
   if (arguments.size() == 2) enter_own_network();
   Chaos chaos(std::stoull(arguments[1]), {arguments.begin() + 2, arguments.end()});
   try {

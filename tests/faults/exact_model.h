@@ -1,5 +1,5 @@
-// A MoE layer in small integers, whose result is the same whichever replica serves an expert. Each request has a number of
-// its own, so that rows from any other request show.
+// A MoE layer in small integers, whose result is the same whichever replica serves an expert. Each request has a number
+// of its own, so that rows from any other request show.
 #pragma once
 
 #include <random>

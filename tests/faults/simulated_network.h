@@ -25,7 +25,8 @@ class SimulatedNetwork final : public Network {
   explicit SimulatedNetwork(World& world) : world_(world) {}
 
   std::unique_ptr<Channel> dial(Scope scope, const std::string& address) override;
-  Listener listen(Scope scope, const std::string& address, std::function<void(std::unique_ptr<Channel>)> on_channel) override;
+  Listener listen(Scope scope, const std::string& address,
+                  std::function<void(std::unique_ptr<Channel>)> on_channel) override;
   Subscription every(Nanos period, std::function<void()> callback) override;
   Subscription when_signalled(int eventfd, std::function<void()> callback) override;
 

@@ -102,7 +102,8 @@ SimulatedTransport::SimulatedTransport(Random& random) : random_(random) {}
 SimulatedTransport::~SimulatedTransport() = default;
 
 std::unique_ptr<Region> SimulatedTransport::add_region(int fd, uint64_t bytes, Region::Use use) {
-  const auto mapping = std::make_shared<Mapping>(fd, 0, bytes, use == Region::Use::kTarget ? Access::kWrite : Access::kRead);
+  const auto mapping =
+      std::make_shared<Mapping>(fd, 0, bytes, use == Region::Use::kTarget ? Access::kWrite : Access::kRead);
   regions_[next_id_] = mapping;
   return std::make_unique<SimulatedRegion>(next_id_++, mapping);
 }

@@ -1,5 +1,5 @@
-// A Transport that does the worst that the interface allows. A write's pieces are read from its source late and in any order,
-// land later still, and go on landing after their sender has died, until the receiver destroys its end.
+// A Transport that does the worst that the interface allows. A write's pieces are read from its source late and in any
+// order, land later still, and go on landing after their sender has died, until the receiver destroys its end.
 #pragma once
 
 #include <map>

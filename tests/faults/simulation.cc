@@ -1,6 +1,6 @@
 // Runs the real scheduler, servers and ranks in one thread, on a simulated network, transport and clock. Each schedule
-// interleaves their steps at random while it crashes, freezes, replaces and cuts them off. Then the faults stop, and every
-// open exchange must complete just by being waited for. Every result is checked.
+// interleaves their steps at random while it crashes, freezes, replaces and cuts them off. Then the faults stop, and
+// every open exchange must complete just by being waited for. Every result is checked.
 //
 //   simulation FIRST_SEED COUNT
 #include <spdlog/spdlog.h>
@@ -71,23 +71,26 @@ class Schedule {
   Random random;
   SimulatedNetwork::World world{random};
   SimulatedTransport transport{random};
-  const Group group = resolved({.name = "g",
-                                .attention_ranks = kRanks,
-                                .ffn_ranks = kRanks,
-                                .hidden = 32,
-                                .max_tokens = 3,
-                                .stages = kStages,
-                                .dtype = Float::kFloat32,
-                                .moe = Moe{.experts = 3, .topk = 1 + static_cast<int>(random() % 2), .placement = {{0, 1}, {1, 2}}},
-                                .request_bytes = 1024,
-                                .reply_bytes = 1024});
+  const Group group =
+      resolved({.name = "g",
+                .attention_ranks = kRanks,
+                .ffn_ranks = kRanks,
+                .hidden = 32,
+                .max_tokens = 3,
+                .stages = kStages,
+                .dtype = Float::kFloat32,
+                .moe = Moe{.experts = 3, .topk = 1 + static_cast<int>(random() % 2), .placement = {{0, 1}, {1, 2}}},
+                .request_bytes = 1024,
+                .reply_bytes = 1024});
   bool stormy = true;
   int requests = 0;
 
  private:
   void start(const std::string& seat);
   void start_the_missing(int one_in);
-  Process& any_process() { return **std::next(processes_.begin(), static_cast<ptrdiff_t>(random() % processes_.size())); }
+  Process& any_process() {
+    return **std::next(processes_.begin(), static_cast<ptrdiff_t>(random() % processes_.size()));
+  }
   bool step(Process& process, bool control);
   void random_step();
   void settle();
@@ -117,7 +120,9 @@ struct ServerProcess : Process {
 class AttentionProcess : public Process {
  public:
   AttentionProcess(Schedule& schedule, int rank, const std::string& socket)
-      : Process(schedule.world), schedule_(schedule), attention_(schedule.group, rank, {.socket = socket, .network = &network}) {}
+      : Process(schedule.world),
+        schedule_(schedule),
+        attention_(schedule.group, rank, {.socket = socket, .network = &network}) {}
 
   bool work() override {
     const int index = static_cast<int>(++turns_ % kStages);
@@ -131,6 +136,8 @@ class AttentionProcess : public Process {
       return true;
     } catch (const Timeout& error) {
       waiting_for = error.what();
+    } catch (const RemoteError& error) {
+      throw std::logic_error(fmt::format("wrong result: {}", error.what()));
     } catch (const PeerLost& error) {
       waiting_for = error.what();
       if (!stage.open) stage.calm_requests = 0;
@@ -180,7 +187,8 @@ class AttentionProcess : public Process {
       schedule_.freeze_inside(*this);
       right = replies.size() == kRanks;
       for (const RankTensors& reply : replies) {
-        for (int i = 0; i < kDenseValues; ++i) right = right && values(reply)[i] == (i % 2 == 0 ? stage.number : responders[reply.rank]);
+        for (int i = 0; i < kDenseValues; ++i)
+          right = right && values(reply)[i] == (i % 2 == 0 ? stage.number : responders[reply.rank]);
       }
     };
     if (stage.routed) {
@@ -360,9 +368,9 @@ void Schedule::freeze_inside(Process& process) {
 
 void Schedule::run() {
   start_the_missing(1);
-  const int fault_every = 40 << random() % 4;
+  const int fault_every = 60 << random() % 5;
   for (int ticks = 0; ticks < 12; ++ticks) tick();  // The scheduler opens.
-  for (int steps = 0; steps < 1500; ++steps) {
+  for (int steps = 0; steps < 3000; ++steps) {
     random_step();
     if (chance(fault_every)) fault();
     if (chance(40)) {
@@ -402,7 +410,8 @@ int main(int argc, char** argv) {
       identities.seed(seed);
       afdlink::test::Schedule(seed, counts).run();
     }
-    fmt::print("{} schedules: {} exchanges, {} faults, {} ranks fenced\n", count, counts.exchanges, counts.faults, counts.fenced);
+    fmt::print("{} schedules: {} exchanges, {} faults, {} ranks fenced\n", count, counts.exchanges, counts.faults,
+               counts.fenced);
     return counts.exchanges > 0 && counts.faults > 0 ? 0 : 1;
   } catch (const std::exception& error) {
     (void)std::printf("seed %llu: %s\n", static_cast<unsigned long long>(seed), error.what());

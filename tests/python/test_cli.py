@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import EXECUTABLE, eventually
 
 import afdlink
@@ -112,6 +113,50 @@ def test_status_shows_nodes_links_and_ranks():
     assert (gone.returncode, cluster.scheduler in gone.stderr) == (1, True)
 
 
+def test_drain_waits_for_open_requests_spares_last_replicas_and_can_be_undone():
+    group = afdlink.Group("g", 1, 2, 4, 8, dtype="float32", moe=afdlink.Moe(2, 1, placement=[[0, 1], [0]]))
+    with (
+        afdlink.local_cluster(nodes=2) as cluster,
+        afdlink.Attention(group, 0, cluster.sockets[0]) as attention,
+        afdlink.Ffn(group, 0, cluster.sockets[0]) as stays,
+        afdlink.Ffn(group, 1, cluster.sockets[1]) as leaves,
+    ):
+
+        def drain(*flags):
+            return run("drain", "--scheduler", cluster.scheduler, *flags)
+
+        def dispatch():
+            return attention.dispatch(torch.ones(8, 4), torch.zeros(8, 1, dtype=torch.int32), torch.ones(8, 1))
+
+        def serve(ffn):
+            batch = ffn.receive(timeout=60)
+            ffn.respond(batch, batch.tokens)
+            return len(batch.tokens)
+
+        def shared_again():
+            handle = dispatch()
+            shared = serve(stays) == 4 and serve(leaves) == 4
+            attention.cancel(handle)
+            return shared
+
+        attention.wait_ready()
+        refused = drain("--group", "g", "--rank", "0")
+        assert (refused.returncode, "last replica of expert 1" in refused.stderr) == (1, True)
+
+        dispatch()
+        waiting = drain("--node", "node1", "--timeout", "0.5")
+        assert (waiting.returncode, "attention 0 may still wait on ffn 1" in waiting.stderr) == (1, True)
+        assert (serve(stays), serve(leaves), attention.combine().sum()) == (4, 4, 32)
+        done = drain("--node", "node1", "--json")
+        assert json.loads(done.stdout) == [{"group": "g", "rank": 1, "node": "node1", "drained": True}]
+        assert "1 on node1 (drained)" in run("status", "--scheduler", cluster.scheduler).stdout
+
+        dispatch()
+        assert (serve(stays), attention.combine().sum(), leaves.pending()) == (8, 32, [])
+        assert drain("--group", "g", "--rank", "1", "--undo").returncode == 0
+        eventually(shared_again)
+
+
 def test_private_cluster_ends_when_nothing_reads_its_output():
     with subprocess.Popen([EXECUTABLE, "up", "--private", "--json"], stdout=subprocess.PIPE) as up:
         socket = Path(json.loads(up.stdout.readline())["sockets"][0])
@@ -130,6 +175,7 @@ def test_private_cluster_ends_when_nothing_reads_its_output():
         (["demo", "--nodes", "0"], "nodes is 0"),
         (["demo", "--transport", "pigeon"], "pigeon"),
         (["scheduler", "--listen", "0.0.0.0:7447"], "loopback"),
+        (["drain", "--group", "g"], "--rank"),
         (["server", "--node", "a\nb"], "control character"),
     ],
 )

@@ -1,5 +1,7 @@
 #include "support/cluster.h"
 
+#include <sys/wait.h>
+
 #include <map>
 #include <thread>
 
@@ -58,6 +60,12 @@ Group ClusterTest::small_group(int attention_ranks, int ffn_ranks) {
 LocalCluster& OwnClusterTest::cluster() { return cluster_ ? *cluster_ : cluster_.emplace(options_for(GetParam())); }
 
 void OwnClusterTest::TearDown() { expect_clean_exit(cluster()); }
+
+Frozen::Frozen(const ChildProcess& process) : pid_(process.pid()) {
+  int status = 0;
+  EXPECT_EQ(::kill(pid_, SIGSTOP), 0);
+  EXPECT_TRUE(::waitpid(pid_, &status, WUNTRACED) == pid_ && WIFSTOPPED(status));
+}
 
 bool eventually(const std::function<bool()>& condition) {
   const auto deadline = now() + kLong;

@@ -45,6 +45,18 @@ class OwnClusterTest : public ClusterTest {
 #define FOR_EACH_TOPOLOGY(Suite) \
   INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(topologies()), [](const auto& test) { return test.param; })
 
+// Stops a process for as long as it lives.
+class Frozen {
+ public:
+  explicit Frozen(const ChildProcess& process);
+  Frozen(const Frozen&) = delete;
+  Frozen& operator=(const Frozen&) = delete;
+  ~Frozen() { ::kill(pid_, SIGCONT); }
+
+ private:
+  pid_t pid_;
+};
+
 void wait_ready(auto&... ranks) { (ranks.wait_ready(), ...); }
 [[nodiscard]] bool eventually(const std::function<bool()>& condition);
 

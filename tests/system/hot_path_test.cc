@@ -1,6 +1,7 @@
 // Once warm, an exchange allocates nothing and leaks nothing.
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 
 #include "support/cluster.h"
 
@@ -21,7 +22,31 @@ void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept { retur
 namespace afdlink::test {
 namespace {
 
-using HotPath = OwnClusterTest;
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
+int64_t open_descriptors(pid_t pid) {
+  return std::distance(std::filesystem::directory_iterator(fmt::format("/proc/{}/fd", pid)), {});
+}
+
+int64_t resident_pages(pid_t pid) {
+  int64_t pages = 0;
+  std::ifstream(fmt::format("/proc/{}/statm", pid)) >> pages >> pages;
+  return pages;
+}
+
+class HotPath : public OwnClusterTest {
+ protected:
+  std::vector<int64_t> for_each_process(int64_t (*measure)(pid_t)) {
+    std::vector<int64_t> values{measure(::getpid()), measure(cluster().scheduler().pid())};
+    for (int node = 0; node < std::ssize(cluster().sockets()); ++node)
+      values.push_back(measure(cluster().server(node).pid()));
+    return values;
+  }
+};
 FOR_EACH_TOPOLOGY(HotPath);
 
 TEST_P(HotPath, AllocatesNothing) {
@@ -42,11 +67,8 @@ TEST_P(HotPath, AllocatesNothing) {
     echo_one(f);
     a.wait(dense);
   };
-  // A rank's first sleep makes what it sleeps in.
-  EXPECT_ERROR(Timeout, f.receive({.timeout = kBrief}));
-  const Handle unanswered = send(a, {1}, {.stage = 1, .layer = 1});
-  f.receive();
-  EXPECT_ERROR(Timeout, a.wait(unanswered, kBrief));
+  exchange(1);
+  EXPECT_ERROR(Timeout, f.receive({.timeout = kBrief}));  // By now the views have settled.
   exchange(1);
 
   const int64_t before = allocations;
@@ -55,15 +77,29 @@ TEST_P(HotPath, AllocatesNothing) {
   EXPECT_EQ(allocations, before);
 }
 
-TEST_P(HotPath, RanksThatLeaveGiveBackEveryDescriptor) {
-  const auto descriptors = [&] {
-    std::vector<ptrdiff_t> counts;
-    for (const pid_t pid :
-         {::getpid(), cluster().server(0).pid(), cluster().server(GetParam() == "local" ? 0 : 1).pid()}) {
-      counts.push_back(std::distance(std::filesystem::directory_iterator(fmt::format("/proc/{}/fd", pid)), {}));
+TEST_P(HotPath, MillionExchangesLeaveMemoryAndDescriptorsFlat) {
+  const Group group = small_group();
+  Attention a = attention(group);
+  Ffn f = ffn(group);
+  const Numbers payload(16, 1);
+  const auto exchange = [&](int rounds) {
+    for (int round = 0; round < rounds; ++round) {
+      for (int stage = 0; stage < 3; ++stage) send(a, payload, {.stage = stage});
+      for (int stage = 0; stage < 3; ++stage) echo_one(f);
+      for (int stage = 0; stage < 3; ++stage) a.wait(a.open_request(stage));
     }
-    return counts;
   };
+  exchange(1000);
+  const std::vector<int64_t> pages = for_each_process(resident_pages);
+  const std::vector<int64_t> descriptors = for_each_process(open_descriptors);
+  exchange(GetParam() == "verbs" || kSanitized ? 2000 : 333'334);  // Fewer where each takes far longer.
+  EXPECT_THAT(for_each_process(open_descriptors), ::testing::Pointwise(::testing::Le(), descriptors));
+  // A sanitizer's own memory grows, and ASan looks for leaks itself.
+  for (size_t i = 0; i < pages.size() && !kSanitized; ++i)
+    EXPECT_LE(for_each_process(resident_pages)[i], pages[i] + 64);
+}
+
+TEST_P(HotPath, RanksThatLeaveGiveBackEveryDescriptor) {
   const Group group = small_group();
   Ffn f = ffn(group);
   const auto visit = [&](Attention& a) {
@@ -73,17 +109,14 @@ TEST_P(HotPath, RanksThatLeaveGiveBackEveryDescriptor) {
   };
   Attention first = attention(group);
   visit(first);
-  const std::vector<ptrdiff_t> before = descriptors();
+  const std::vector<int64_t> before = for_each_process(open_descriptors);
   for (int i = 0; i < 10; ++i) {
     first.close();
     first = attention(group);
     visit(first);
   }
-  // Each rank may since have made what it sleeps in.
-  EXPECT_TRUE(eventually([&] {
-    const std::vector<ptrdiff_t> after = descriptors();
-    return after[0] <= before[0] + 2 && after[1] <= before[1] && after[2] <= before[2];
-  }));
+  EXPECT_TRUE(
+      eventually([&] { return std::ranges::equal(for_each_process(open_descriptors), before, std::less_equal()); }));
 }
 
 }  // namespace

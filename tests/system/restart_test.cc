@@ -134,6 +134,28 @@ TEST_P(DaemonRestart, ExchangesGoOnWithoutTheScheduler) {
   EXPECT_EQ(query_scheduler(cluster().scheduler_address()).groups.at(0).holders.size(), 3);
 }
 
+TEST_P(DaemonRestart, DrainOutlivesARestartOfEitherDaemon) {
+  Group group = small_group(1, 2);
+  group.moe = Moe{.experts = 1, .topk = 1, .placement = {{0}, {0}}};
+  Attention a = attention(group);
+  const std::array servers{ffn(group, 0), ffn(group, 1)};
+  const auto drained_and_cleared = [&] {
+    const Cluster state = query_scheduler(cluster().scheduler_address());
+    const std::vector<Holder> holders = state.groups.empty() ? std::vector<Holder>() : state.groups[0].holders;
+    return holders.size() == 3 && holders[0].cleared == std::vector{holders[2].drain};
+  };
+  query_scheduler(cluster().scheduler_address(), Drain{group.name, 1});
+  ASSERT_TRUE(eventually(drained_and_cleared));
+  cluster().start_scheduler();
+  ASSERT_TRUE(eventually(drained_and_cleared));
+  cluster().start_server(static_cast<int>(cluster().sockets().size()) - 1);
+  const Ffn proof_that_it_is_back = ffn(small_group());
+  EXPECT_TRUE(eventually([&] {
+    return std::ranges::any_of(query_scheduler(cluster().scheduler_address()).groups,
+                               [](const GroupState& one) { return one.holders.back().drain != 0; });
+  }));
+}
+
 TEST_P(DaemonRestart, PendingExchangeCompletesAfterAServerRestart) {
   const Group group = small_group();
   Attention a = attention(group);

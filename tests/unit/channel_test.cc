@@ -17,16 +17,17 @@ class Channels : public ::testing::Test {
     std::array<int, 2> ends{};
     checked(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), "create a socket pair");
     far_ = Fd(ends[0]);
-    near_.emplace(loop_, Fd(ends[1])).open(
-        [this](const Message& message, std::vector<Fd>& descriptors) {
-          received_.emplace_back(message, descriptors.size());
-          if (std::holds_alternative<Attached>(message)) loop_.stop();
-        },
-        [this](const std::string& reason) {
-          closed_because_ = reason;
-          near_.reset();
-          loop_.stop();
-        });
+    near_.emplace(loop_, Fd(ends[1]))
+        .open(
+            [this](const Message& message, std::vector<Fd>& descriptors) {
+              received_.emplace_back(message, descriptors.size());
+              if (std::holds_alternative<Attached>(message)) loop_.stop();
+            },
+            [this](const std::string& reason) {
+              closed_because_ = reason;
+              near_.reset();
+              loop_.stop();
+            });
   }
 
   // Returns why the channel closed.

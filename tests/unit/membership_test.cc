@@ -98,6 +98,29 @@ TEST_F(Members, HolderOnASilentNodeIsReplacedAndToldWhenItReturns) {
   EXPECT_THAT(refusals_, ElementsAre(::testing::Field(&Refusal::incarnation, 1)));
 }
 
+TEST_F(Members, SilentRankIsFencedOnlyWhenANewcomerAsks) {
+  claim("a", 1);
+  membership_.report("a", {1, true});
+  advance(60s);
+  EXPECT_TRUE(announced_.groups.at(0).holders.at(0).suspect);
+  claim("b", 2);
+  EXPECT_EQ(holder(), 2);
+  EXPECT_THAT(refusals_, ElementsAre(::testing::Field(&Refusal::incarnation, 1)));
+}
+
+TEST_F(Members, GroupsBelongToAUserWhoMayHaveOnlySoMany) {
+  const auto claim_as = [&](uint32_t user, int group) {
+    const Group spec{.name = std::to_string(group), .hidden = 1, .max_tokens = 1};
+    membership_.claim("a", {spec, Role::kFfn, 0, uint64_t{user} * 1000 + group, false, user}, time_);
+    advance(0s);
+  };
+  for (int group = 0; group <= Membership::kMaxGroupsPerUser; ++group) claim_as(7, group);
+  claim_as(8, 0);
+  ASSERT_EQ(refusals_.size(), 2);
+  EXPECT_THAT(refusals_[0].reason, HasSubstr("64 for each user"));
+  EXPECT_THAT(refusals_[1].reason, HasSubstr("belongs to user 7"));
+}
+
 TEST_F(Members, NodeNameIsUnique) {
   EXPECT_ERROR(Unavailable, membership_.join({.name = "a"}, time_), "already has a server");
 }
