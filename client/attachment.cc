@@ -114,6 +114,8 @@ void Attachment::on_attached(std::vector<Fd>& descriptors) {
 }
 
 void Attachment::on_disconnect(const std::string& reason) {
+  if (!claim_.held)
+    end(State::kRefused, ErrorCode::kUnavailable, fmt::format("lost the server at {}: {}", socket_, reason));
   // Peers on this node are still read in place, and the others are not lost just because the server is.
   change_view([&](View& view) { view.trouble = fmt::format("the server at {} is down ({})", socket_, reason); });
   channel_.reset();

@@ -35,7 +35,18 @@ void run_up(const UpFlags& flags) {
 
   // Asking for no event reports only a hang-up.
   const auto abandoned = [&] { return flags.private_cluster && await_fd(STDOUT_FILENO, 0, 0s); };
-  while (!interruption.wait(100ms) && !abandoned()) cluster.check();
+  const auto has_ended = [](ChildProcess& process) {
+    const std::optional<int> status = process.exit_status();
+    if (status)
+      fmt::print(stderr, "afdlink: process {} ended with status {}; starting it again\n", process.pid(), *status);
+    return status.has_value();
+  };
+  while (!interruption.wait(100ms) && !abandoned()) {
+    if (has_ended(cluster.scheduler())) cluster.start_scheduler();
+    for (int node = 0; node < flags.nodes; ++node) {
+      if (has_ended(cluster.server(node))) cluster.start_server(node);
+    }
+  }
 }
 
 }  // namespace afdlink::cli

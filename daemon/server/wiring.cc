@@ -10,6 +10,8 @@ namespace afdlink {
 namespace {
 
 constexpr Nanos kRetryAfter = 1s;
+// Faulting in many large mirrors at once would hold up heartbeats, and make this node look silent.
+constexpr Nanos kCreationBudget = 100ms;
 
 }  // namespace
 
@@ -27,8 +29,8 @@ std::vector<uint64_t> Wiring::lost_writers() const {
 
 void Wiring::update(const LocalRanks& granted, const LocalRanks& departed) {
   std::erase_if(failures_, [](const auto& entry) { return now() >= entry.second.retry_at; });
+  unfinished_ = false;
   update_mirrors(granted);
-  feeds_retiring_ = false;
   const std::vector<Link*> links = links_.all_up();
   PollTable table;
   for (Link* link : links) {
@@ -56,8 +58,13 @@ void Wiring::update_mirrors(const LocalRanks& granted) {
     return link == nullptr || link->id() != entry.second.offered_on || entry.second.mirror->retired();
   });
 
+  const Nanos out_of_time = now() + kCreationBudget;
   for (auto& [key, readers] : wanted) {
     if (!mirrors_.contains(key)) {
+      if (now() > out_of_time) {
+        unfinished_ = true;
+        continue;
+      }
       const Claim& reader = readers.front()->claim();
       std::shared_ptr<Mirror> mirror;
       const auto create = [&] { mirror = std::make_shared<Mirror>(transport_, reader.group, other(reader.role)); };
@@ -73,7 +80,7 @@ void Wiring::update_feeds(Link& link, const LocalRanks& granted, const LocalRank
   std::erase_if(link.orders(), [](const auto& entry) { return entry.second.feed->retired(); });
   for (auto& [mirror, entry] : link.orders()) {
     FeedOrder& order = entry.order;
-    feeds_retiring_ = feeds_retiring_ || order.ending == Notice::Type::kRetired;
+    unfinished_ = unfinished_ || order.ending == Notice::Type::kRetired;
     order.reader_replaced = order.writer && is_reader_replaced(*order.writer, order.offer);
     if (order.ending) continue;
     const auto present = find_rank(granted, order.offer.writer);
@@ -167,7 +174,7 @@ std::string Wiring::trouble_sending(const LocalRank& writer) const {
 }
 
 bool Wiring::unsettled() const {
-  return feeds_retiring_ ||
+  return unfinished_ ||
          std::ranges::any_of(failures_, [](const auto& entry) { return now() >= entry.second.retry_at; });
 }
 

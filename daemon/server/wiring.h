@@ -65,7 +65,7 @@ class Wiring {
   std::map<Key, Entry> mirrors_;
   std::multimap<Key, Entry> retiring_;    // Until their feeders confirm that nothing more will land.
   std::map<uint64_t, Failure> failures_;  // By the writer whose mirror or outbox could not be set up.
-  bool feeds_retiring_ = false;
+  bool unfinished_ = false;               // A mirror is yet to be made, or a feed to be freed.
 };
 
 }  // namespace afdlink

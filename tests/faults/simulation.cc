@@ -289,7 +289,7 @@ bool Schedule::step(Process& process, bool control) {
   } catch (const Unavailable& error) {
     const std::string_view reason = error.what();
     const bool replaced = reason.find("has been replaced") != std::string::npos;
-    if (!replaced && reason.find("held by another process") == std::string::npos) throw;
+    if (!replaced && !reason.starts_with("cannot attach")) throw;
     counts_.fenced += replaced ? 1 : 0;
     process.exited = true;
     return true;

@@ -157,6 +157,22 @@ def test_drain_waits_for_open_requests_spares_last_replicas_and_can_be_undone():
         eventually(shared_again)
 
 
+def test_up_restarts_a_killed_server_under_live_ranks():
+    group = afdlink.Group("g", 1, 1, 8, 8)
+    with (
+        afdlink.local_cluster(nodes=2) as cluster,
+        afdlink.Attention(group, 0, cluster.sockets[0]) as attention,
+        afdlink.Ffn(group, 0, cluster.sockets[1], timeout=60) as ffn,
+    ):
+        killed = status(cluster.scheduler)["nodes"][1]["pid"]
+        os.kill(killed, signal.SIGKILL)
+        handle = attention.send([torch.tensor(7)])
+        batch = ffn.receive()
+        ffn.respond(batch, batch.tensors)
+        assert attention.wait(handle) == {0: [7]}
+        assert status(cluster.scheduler)["nodes"][1]["pid"] != killed
+
+
 def test_private_cluster_ends_when_nothing_reads_its_output():
     with subprocess.Popen([EXECUTABLE, "up", "--private", "--json"], stdout=subprocess.PIPE) as up:
         socket = Path(json.loads(up.stdout.readline())["sockets"][0])
