@@ -196,7 +196,10 @@ class Chaos {
       replaced_.emplace_back(seat, std::move(ranks_[seat]), score_.attaches[seat].load());
       start_rank(seat);
     }
-    return kind == 7 && begin("nodes cut off", "network") ? cut_off(node) : nullptr;
+    // A server cannot start on an address that is cut off, and the guest has one cable.
+    if (kind != 7 || std::ranges::count(victims_, "network") != 0 || !begin("nodes cut off", server)) return nullptr;
+    victims_.emplace_back("network");
+    return cut_off(node);
   }
 
   Repair cut_off(int node) {
