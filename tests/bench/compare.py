@@ -217,7 +217,7 @@ def main():
     parser.add_argument("bin", type=Path, help="the folder with afdlink and the bench_ programs")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 128, 1024])
     parser.add_argument("--hidden", type=int, default=7168)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="run the sections whose titles hold this text")
     parser.add_argument("--json", type=Path, help="also write every round's (median, p99) here")
     args = parser.parse_args()
