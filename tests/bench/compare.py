@@ -14,7 +14,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,9 +22,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import python_ranks
+
 import afdlink
 
-HERE = Path(__file__).parent
 NEAR_US = 0.33
 MPI_SHARED_MEMORY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 MPI_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
@@ -83,8 +83,7 @@ class Bench:
         return self.native("mpi", case, launcher=launcher + flags)
 
     def python(self, case):
-        command = [sys.executable, HERE / "python_ranks.py", case]
-        return lambda tokens: figures([*command, tokens, self.args.hidden, self.sockets[0], *self.cpus], {})
+        return lambda tokens: python_ranks.run(case, self.cpus, tokens, self.args.hidden, self.sockets[0])
 
     def distance(self):
         return "near" if self.native("floor", "flag")(1)[0] < NEAR_US else "far"
@@ -119,10 +118,10 @@ class Bench:
             ),
             "Python, one node": (
                 {
-                    "afdlink, routed": self.python("afdlink_routed"),
-                    "PyTorch and gloo, routed": self.python("gloo_routed"),
-                    "afdlink, dense": self.python("afdlink_dense"),
-                    "gloo, dense": self.python("gloo_dense"),
+                    "afdlink, routed": self.python(python_ranks.afdlink_routed),
+                    "PyTorch and gloo, routed": self.python(python_ranks.gloo_routed),
+                    "afdlink, dense": self.python(python_ranks.afdlink_dense),
+                    "gloo, dense": self.python(python_ranks.gloo_dense),
                 },
                 [speed_up("routed", "afdlink, routed", ["PyTorch and gloo, routed"], lambda _: 2.5)],
             ),

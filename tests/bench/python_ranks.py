@@ -1,11 +1,7 @@
-"""The Python contestants: afdlink's package, and PyTorch ops over gloo.
+"""The Python contestants: afdlink's package, and PyTorch ops over gloo. They measure as harness.h does."""
 
-Run as `python_ranks.py CASE TOKENS HIDDEN SOCKET CPU CPU`. It measures and reports as harness.h does.
-"""
-
+import multiprocessing
 import os
-import pathlib
-import sys
 import tempfile
 import time
 
@@ -31,7 +27,7 @@ def measure(tokens, round_trip):
     stamps = [time.perf_counter()]
     repeat(tokens, lambda: (round_trip(), stamps.append(time.perf_counter())))
     times = torch.tensor(stamps, dtype=torch.float64).diff()[repeats(tokens)[0] :] * 1e6
-    print(times.median().item(), times.quantile(0.99, interpolation="lower").item(), flush=True)
+    return times.median().item(), times.quantile(0.99, interpolation="lower").item()
 
 
 def lines(tensor):
@@ -62,7 +58,7 @@ def afdlink_routed(side, tokens, hidden, socket):
         lines(attention.combine(attention.dispatch(x, ids, weights))).max()
 
     with afdlink.Attention(group, 0, socket) as attention:
-        measure(tokens, round_trip)
+        return measure(tokens, round_trip)
 
 
 def afdlink_dense(side, tokens, hidden, socket):
@@ -81,7 +77,7 @@ def afdlink_dense(side, tokens, hidden, socket):
         rank.respond(batch, {0: [own]})
 
     with (afdlink.Ffn if side else afdlink.Attention)(group, 0, socket) as rank:
-        repeat(tokens, serve) if side else measure(tokens, round_trip)
+        return repeat(tokens, serve) if side else measure(tokens, round_trip)
 
 
 def gloo_dense(side, tokens, hidden, _):
@@ -96,7 +92,7 @@ def gloo_dense(side, tokens, hidden, _):
         dist.recv(buffers[1 - side], 1 - side)
         incoming.max()
 
-    repeat(tokens, lambda: (receive(), send())) if side else measure(tokens, lambda: (send(), receive()))
+    return repeat(tokens, lambda: (receive(), send())) if side else measure(tokens, lambda: (send(), receive()))
 
 
 def gloo_routed(side, tokens, hidden, _):
@@ -136,26 +132,23 @@ def gloo_routed(side, tokens, hidden, _):
         summed = torch.nn.functional.embedding_bag(rows, y, per_sample_weights=weights.bfloat16(), mode="sum")
         dist.send(summed, 0)
 
-    repeat(tokens, serve) if side else measure(tokens, round_trip)
+    return repeat(tokens, serve) if side else measure(tokens, round_trip)
 
 
-def main():
-    case, tokens, hidden, socket, *cpus = sys.argv[1:]
-    with tempfile.NamedTemporaryFile(delete=False) as rendezvous:
-        child = os.fork()
-    side = 0 if child else 1
-    os.sched_setaffinity(0, [int(cpus[side])])
+def run_side(case, side, cpu, rendezvous, arguments):
+    os.sched_setaffinity(0, [cpu])
     torch.set_num_threads(1)
-    if case.startswith("gloo"):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", init_method=f"file://{rendezvous.name}", rank=side, world_size=2)
-    globals()[case](side, int(tokens), int(hidden), socket)
-    if case.startswith("gloo"):
-        dist.destroy_process_group()
-    if child:
-        os.waitpid(child, 0)
-        pathlib.Path(rendezvous.name).unlink(missing_ok=True)
+    if case not in (gloo_dense, gloo_routed):
+        return case(side, *arguments)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=side, world_size=2)
+    result = case(side, *arguments)
+    dist.destroy_process_group()
+    return result
 
 
-if __name__ == "__main__":
-    main()
+def run(case, cpus, *arguments):
+    """Returns the median and the 99th percentile in microseconds. The sides are forks, to import PyTorch only once."""
+    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("fork").Pool(2) as pool:
+        sides = [(case, side, cpu, f"{folder}/rendezvous", arguments) for side, cpu in enumerate(cpus)]
+        return pool.starmap_async(run_side, sides, chunksize=1).get(timeout=600)[0]
