@@ -53,7 +53,10 @@ void SocketChannel::hang_up(const std::string& reason) {
 
 void SocketChannel::send(const Message& message, std::initializer_list<int> descriptors) {
   const std::string text = encode(message);
-  if (unsent_bytes_ + text.size() > kMaxUnsentBytes) return hang_up("it does not read what it is sent");
+  if (unsent_bytes_ + text.size() > kMaxUnsentBytes ||
+      unsent_descriptors_ + descriptors.size() > kMaxUnsentDescriptors) {
+    return hang_up("it does not read what it is sent");
+  }
   const FramePrefix prefix{.format_version = kFormatVersion,
                            .bytes = static_cast<uint32_t>(text.size()),
                            .descriptors = static_cast<uint32_t>(descriptors.size())};
@@ -64,6 +67,7 @@ void SocketChannel::send(const Message& message, std::initializer_list<int> desc
     return hang_up(error.what());
   }
   unsent_bytes_ += frame.bytes.size();
+  unsent_descriptors_ += frame.descriptors.size();
   unsent_.push_back(std::move(frame));
   if (unsent_.size() == 1) flush();
 }
@@ -84,6 +88,7 @@ void SocketChannel::flush() {
     const ssize_t sent = ::sendmsg(socket_.get(), &header, MSG_NOSIGNAL);
     if (sent < 0 && errno == EAGAIN) return watch_.when_writable([this] { flush(); });
     if (sent < 0) return hang_up(errno_text());
+    unsent_descriptors_ -= frame.descriptors.size();
     frame.descriptors.clear();
     frame.bytes.erase(0, sent);
     unsent_bytes_ -= sent;

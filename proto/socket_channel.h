@@ -42,6 +42,7 @@ class SocketChannel final : public Channel {
   std::deque<Fd> received_descriptors_;
   std::deque<Frame> unsent_;
   size_t unsent_bytes_ = 0;
+  size_t unsent_descriptors_ = 0;
   std::string closed_because_;
 };
 

@@ -134,6 +134,18 @@ TEST_P(DaemonRestart, ExchangesGoOnWithoutTheScheduler) {
   EXPECT_EQ(query_scheduler(cluster().scheduler_address()).groups.at(0).holders.size(), 3);
 }
 
+TEST_P(DaemonRestart, LossIsReportedWithoutTheScheduler) {
+  const Group group = small_group();
+  Attention a = attention(group);
+  Ffn f = ffn(group);
+  wait_ready(a);
+  ASSERT_EQ(cluster().scheduler().end(SIGKILL), 128 + SIGKILL);
+  const Handle handle = send(a, {1});
+  f.close();
+  EXPECT_ERROR(PeerLost, a.wait(handle), "ffn 0");
+  cluster().start_scheduler();
+}
+
 TEST_P(DaemonRestart, DrainOutlivesARestartOfEitherDaemon) {
   Group group = small_group(1, 2);
   group.moe = Moe{.experts = 1, .topk = 1, .placement = {{0}, {0}}};

@@ -1,5 +1,6 @@
 #include "afdlink/proto/socket_channel.h"
 
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "afdlink/base/waiting.h"
@@ -66,6 +67,18 @@ TEST_F(Channels, KeepDescriptorsWithTheirMessagesPastAFullSocket) {
 TEST_F(Channels, RefuseAnotherVersionNamingBoth) {
   EXPECT_THAT(feed({.format_version = 99}, ""),
               HasSubstr(fmt::format("version 99, and this program has {}", kFormatVersion)));
+}
+
+TEST_F(Channels, HangUpOnAPeerThatLetsDescriptorsPileUp) {
+  rlimit files{};
+  ASSERT_EQ(::getrlimit(RLIMIT_NOFILE, &files), 0);
+  files.rlim_cur = files.rlim_max;  // As the daemons do.
+  ASSERT_EQ(::setrlimit(RLIMIT_NOFILE, &files), 0);
+  const Fd fd = create_eventfd();
+  near_->send(Trouble{std::string(1 << 20, 'x')});  // Fills the socket.
+  for (size_t i = 0; i <= kMaxUnsentDescriptors; ++i) near_->send(Attached{}, {fd.get()});
+  loop_.run();
+  EXPECT_THAT(closed_because_, HasSubstr("does not read"));
 }
 
 TEST_F(Channels, RefuseAnotherProtocol) { EXPECT_THAT(feed({.magic = 0x20544547}, ""), HasSubstr("does not speak")); }
