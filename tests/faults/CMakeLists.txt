@@ -31,12 +31,15 @@ function(without_rule name file text replacement)
   target_compile_options(simulation_${name} PRIVATE -w)
   target_link_libraries(simulation_${name} PRIVATE simulated)
   add_test(NAME simulation_${name} COMMAND simulation_${name} 0 10000)
-  set_tests_properties(simulation_${name} PROPERTIES PASS_REGULAR_EXPRESSION "wrong result|stuck exchange")
+  set_tests_properties(simulation_${name} PROPERTIES TIMEOUT 300 PASS_REGULAR_EXPRESSION "wrong result|stuck exchange")
 endfunction()
 
 without_rule(reply_of_any_incarnation client/request.cc "header.sequence != handle_.sequence || header.incarnation != handle_.incarnation"
              "header.sequence != handle_.sequence")
-without_rule(late_reply_is_written client/inbox.cc "return slot.taken.load() == ticket(taken.header);" "return true;")
+# Routed replies only: a late dense one would keep hold of the block, and the one thread would wait for itself.
+without_rule(late_reply_is_written client/inbox.cc "return slot.taken.load() == ticket(taken.header);"
+             "return slot.taken.load() == ticket(taken.header) ||
+                     (batch.kind == Kind::kRouted && (taken.holds_reply_block || !slot.held.load()));")
 without_rule(no_check_after_reading client/request.cc "slot.version() == replies_[ffn].version" "true")
 without_rule(old_link_lives_on daemon/server/links.cc "link = links_.erase(link);"
              "new auto(link->data()); link = links_.erase(link);")
