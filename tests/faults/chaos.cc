@@ -8,6 +8,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cstring>
 #include <fstream>
 #include <map>
 #include <thread>
@@ -30,6 +31,7 @@ struct Score {
   std::atomic<int64_t> wrong;
   std::atomic<int64_t> errors;  // Timeout and PeerLost, which callers are meant to see.
   std::atomic<int64_t> fenced;
+  std::array<std::array<char, 256>, kRanks> last_error;  // To explain a hang. Its last byte stays zero.
 };
 
 Group chaos_group() {
@@ -59,6 +61,7 @@ void decode(Attention& attention, int rank, Score& score) {
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kTimeout && error.code() != ErrorCode::kPeerLost) throw;
       ++score.errors;
+      std::strncpy(score.last_error[rank].data(), error.what(), score.last_error[rank].size() - 1);
       if (!open[stage]) std::this_thread::sleep_for(1ms);  // An expert has no replica left.
       if (rank != 0 && random() % 2 == 0) open[stage].reset();
     }
@@ -135,6 +138,14 @@ class Chaos {
     fmt::print("{} faults, {} exchanges, {} typed errors, {} ranks fenced, {} wrong results, {} hangs\n", faults_,
                score_.exchanges[0] + score_.exchanges[1] + score_.exchanges[2], score_.errors.load(),
                score_.fenced.load(), score_.wrong.load(), hangs);
+  }
+
+  void explain_hang() const {
+    for (int rank = 0; rank < kRanks; ++rank) {
+      fmt::print("attention {} made {} exchanges; its last error: {}\n", rank, score_.exchanges[rank].load(),
+                 score_.last_error[rank].data());
+    }
+    fmt::print("{}\n", encode(query_scheduler(cluster_.scheduler_address())));
   }
 
   bool passed() const { return score_.wrong == 0 && score_.errors > 0 && score_.fenced > 0; }
@@ -263,6 +274,7 @@ bool run(const std::vector<std::string>& arguments) {
     chaos.run(std::stoi(arguments[0]));
   } catch (const Timeout&) {
     chaos.report(1);
+    chaos.explain_hang();
     throw;
   }
   chaos.report(0);
