@@ -1,6 +1,7 @@
 #include "afdlink/base/waiting.h"
 
 #include <linux/futex.h>
+#include <poll.h>
 #include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -48,13 +49,15 @@ Pacer::Step pace(Nanos waiting_since, Nanos time) {
   return step;
 }
 
+static timespec to_timespec(Nanos span) { return {.tv_sec = span / 1s, .tv_nsec = (span % 1s).count()}; }
+
 void Bell::wake_all() {
   rings.fetch_add(1);
   ::syscall(SYS_futex, &rings, FUTEX_WAKE, INT_MAX);
 }
 
 void Bell::block(uint32_t heard, Nanos limit) {
-  const timespec timeout{.tv_sec = limit / 1s, .tv_nsec = (limit % 1s).count()};
+  const timespec timeout = to_timespec(limit);
   ::syscall(SYS_futex, &rings, FUTEX_WAIT, heard, &timeout);
 }
 
@@ -73,6 +76,11 @@ void Sleeper::unwatch(int fd) { ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nul
 
 void Sleeper::block(Nanos limit) {
   std::array<epoll_event, 16> events;
+  if (limit < 1ms) {  // Finer than epoll_wait counts.
+    pollfd any{.fd = epoll_.get(), .events = POLLIN};
+    const timespec timeout = to_timespec(limit);
+    if (::ppoll(&any, 1, &timeout, nullptr) == 0) return;
+  }
   ::epoll_wait(epoll_.get(), events.data(), events.size(), static_cast<int>(limit / 1ms));
 }
 

@@ -42,6 +42,8 @@ Pacer::Step pace(Nanos waiting_since, Nanos time);
 
 // No sleep is longer than this, so a lost wake-up is a delay and never a hang.
 inline constexpr Nanos kMaxSleep = 50ms;
+// A GPU can wake nobody, so whoever waits on one sleeps in steps of this.
+inline constexpr Nanos kGpuSleep = 100us;
 
 // Polls `ready` until it returns true or `timeout` passes. `sleep(limit)` must announce that it sleeps, poll once more
 // and return true if that succeeds, and otherwise block for at most `limit`.
@@ -53,7 +55,7 @@ bool wait_until(Nanos timeout, Ready&& ready, Sleep&& sleep) {
   const Nanos deadline = start + std::min(timeout, kForever);
   for (Nanos time = start; time < deadline; time = now()) {
     const Pacer::Step step = pace(start, time);
-    // Sleeps overshoot, and epoll counts in milliseconds, so the last one is polled.
+    // Sleeps overshoot, so the last millisecond is polled.
     if (step == Pacer::Step::kSleep && deadline - time >= 1ms && sleep(std::min(deadline - time, kMaxSleep))) {
       return true;
     }

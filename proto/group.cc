@@ -135,9 +135,9 @@ void check_range(std::string_view what, int64_t value, int64_t low, int64_t high
   if (value < low || value > high) throw InvalidArgument("{} is {}; it must be from {} to {}", what, value, low, high);
 }
 
-void check_name(std::string_view what, const std::string& name) {
-  if (name.empty() || name.size() > kMaxNameBytes) {
-    throw InvalidArgument("{} has {} bytes; it must have 1 to {}", what, name.size(), kMaxNameBytes);
+void check_name(std::string_view what, const std::string& name, size_t max_bytes) {
+  if (name.empty() || name.size() > max_bytes) {
+    throw InvalidArgument("{} has {} bytes; it must have 1 to {}", what, name.size(), max_bytes);
   }
   if (std::ranges::any_of(name, [](unsigned char c) { return c < 0x20 || c == 0x7f; })) {
     throw InvalidArgument("{} holds a control character", what);

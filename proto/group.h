@@ -67,7 +67,7 @@ uint64_t capacity(const Group& group, int ffn_rank, int align = 1);
 // Throws InvalidArgument unless low <= value <= high.
 void check_range(std::string_view what, int64_t value, int64_t low, int64_t high);
 // A name is any text without control characters, so that it cannot forge a line of a log.
-void check_name(std::string_view what, const std::string& name);
+void check_name(std::string_view what, const std::string& name, size_t max_bytes = kMaxNameBytes);
 
 std::string_view to_string(Role role);
 std::string_view to_string(Float type);

@@ -38,13 +38,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moe, experts, topk, wire, placement, activati
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, name, attention_ranks, ffn_ranks, hidden, max_tokens, stages, dtype, moe,
                                    request_bytes, reply_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Refusal, code, reason, incarnation)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held, user, drain)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect, drain)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Memory, device, domain, reason, pci)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held, user, drain, memory)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect, drain, on_device, from_gpu)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trouble, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Traffic, transfers, ranges, bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, name, incarnation, address, transport, cpus, pid, links, connected)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Release, incarnation)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holder, role, rank, incarnation, node, suspect, drain, cleared)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holder, role, rank, incarnation, node, suspect, drain, cleared, memory)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupState, name, attention_ranks, ffn_ranks, holders, user)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, scheduler_cpus, nodes, groups, silence_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkHello, node, incarnation, transport, address)
@@ -60,7 +61,7 @@ namespace {
 // In the order of Message's alternatives.
 constexpr std::array kTypes{"refusal",           "status_query", "claim",   "attached", "peer",       "trouble",
                             "traffic",           "node",         "release", "cluster",  "link_hello", "mirror_offer",
-                            "mirror_withdrawal", "heartbeat",    "report",  "drain"};
+                            "mirror_withdrawal", "heartbeat",    "report",  "drain",    "probe",      "mirror_memory"};
 static_assert(kTypes.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

@@ -32,7 +32,28 @@ struct Heartbeat {
 
 // ---- Rank and server
 
-// A rank sends it with its control area and its outbox. The server passes it on to the scheduler.
+// Where a rank's kernels run and its blocks lie.
+struct Memory {
+  std::string device = "cpu";
+  // Empty for host memory. Otherwise the blocks are on the device, and only ranks that name the same domain read them.
+  std::string domain;
+  std::string reason;  // Why a GPU rank chose so.
+  std::string pci;     // A GPU's address, as in sysfs.
+
+  bool on_gpu() const { return device != "cpu"; }
+  bool on_device() const { return !domain.empty(); }
+  // Of a writer on the same node.
+  bool reads_in_place(const Memory& writer) const { return !writer.on_device() || writer.domain == domain; }
+  bool operator==(const Memory&) const = default;
+};
+
+// Before a GPU rank attaches: asks the server to copy the first kProbeBytes of device memory to the next kProbeBytes,
+// through the NIC. It comes with a dma-buf, and the server repeats it as its answer, or refuses.
+struct Probe {};
+inline constexpr uint64_t kProbeBytes = 4096;
+
+// A rank sends it with its control area and its outbox. For an outbox on a device that is a handle that neighbours can
+// import, and a dma-buf follows if the NIC can reach it. The server passes the claim on to the scheduler.
 struct Claim {
   Group group;
   Role role = Role::kAttention;
@@ -42,6 +63,8 @@ struct Claim {
   // Set by the server:
   uint32_t user = 0;
   uint64_t drain = 0;  // For a scheduler that has forgotten it.
+
+  Memory memory;
 };
 
 // The claim is granted. Comes with the server's control area and an eventfd that wakes it, after a Peer for each rank
@@ -61,9 +84,16 @@ struct Peer {
   std::string node;
   bool suspect = false;
   uint64_t drain = 0;
+  // Of the memory that comes with it:
+  bool on_device = false;  // The outbox is a handle to import.
+  bool from_gpu = false;   // Its writer cannot ring a bell.
 
   bool operator==(const Peer&) const = default;
 };
+
+// The server cannot allocate on a device, so it asks a reader for the memory of one mirror. The rank repeats this as
+// its answer, with a handle and a dma-buf.
+struct MirrorMemory {};
 
 // What keeps this rank's exchanges from moving, for its error messages. Empty when nothing does.
 struct Trouble {
@@ -114,6 +144,7 @@ struct Holder {
   bool suspect = false;
   uint64_t drain = 0;  // Not zero while new dispatches avoid this FFN rank. Each drain has a value of its own.
   std::vector<uint64_t> cleared;
+  Memory memory;
 
   bool operator==(const Holder&) const = default;
 };
@@ -179,7 +210,7 @@ struct MirrorWithdrawal {
 };
 
 using Message = std::variant<Refusal, StatusQuery, Claim, Attached, Peer, Trouble, Traffic, Node, Release, Cluster,
-                             LinkHello, MirrorOffer, MirrorWithdrawal, Heartbeat, Report, Drain>;
+                             LinkHello, MirrorOffer, MirrorWithdrawal, Heartbeat, Report, Drain, Probe, MirrorMemory>;
 
 inline constexpr int kMaxNesting = 8;
 

@@ -96,7 +96,7 @@ std::optional<Membership::Obstacle> Membership::try_grant(const Waiting& waiting
   if (std::ranges::count(fenced_, claim.incarnation) != 0) return Obstacle{{ErrorCode::kUnavailable, kReplaced}, 0s};
   if (std::optional<Obstacle> obstacle = enter_group(claim, time, outcome)) return obstacle;
 
-  const Seat claimed{{claim.role, claim.rank, claim.incarnation, waiting.node, false, claim.drain}};
+  const Seat claimed{{claim.role, claim.rank, claim.incarnation, waiting.node, false, claim.drain, {}, claim.memory}};
   Seat& seat = groups_.at(claim.group.name).seats.try_emplace({claim.role, claim.rank}, claimed).first->second;
   if (seat.holder.incarnation == claim.incarnation) {
     seat.holder.node = waiting.node;

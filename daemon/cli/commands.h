@@ -56,6 +56,8 @@ struct DemoFlags : ClusterFlags {
   int tokens = 128;
   int hidden = 7168;
   int layers = 61;
+  std::string device = "cpu";
+  std::string memory = "auto";
 };
 void run_demo(const DemoFlags& flags);
 

@@ -80,6 +80,9 @@ void add_demo(CLI::App& app) {
   demo->add_option("--tokens", flags->tokens, "Tokens per attention rank and stage");
   demo->add_option("--hidden", flags->hidden, "Values per token");
   demo->add_option("--layers", flags->layers, "Layers");
+  demo->add_option("--device", flags->device,
+                   "Where the ranks' kernels run: cpu, cuda or hip, or one GPU as in cuda:0");
+  demo->add_option("--memory", flags->memory, "Where a GPU rank's blocks lie: auto, device or host");
   add_cluster_flags(demo, *flags);
 }
 

@@ -42,6 +42,11 @@ void print_table(const std::string& address, const Cluster& cluster) {
     fmt::print("\ngroup {}\n  attention  {}\n  ffn        {}\n", group.name,
                describe_ranks(group, Role::kAttention, group.attention_ranks),
                describe_ranks(group, Role::kFfn, group.ffn_ranks));
+    for (const Holder& holder : group.holders) {
+      if (!holder.memory.on_gpu()) continue;
+      fmt::print("  {} runs on {}, with its blocks in {} memory: {}\n", rank_name(holder.role, holder.rank),
+                 holder.memory.device, holder.memory.on_device() ? "device" : "host", holder.memory.reason);
+    }
   }
 }
 

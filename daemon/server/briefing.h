@@ -14,10 +14,11 @@ class Briefing {
     const Wiring& wiring;
     const Links& links;
     const LocalRanks& granted;
+    const LocalRanks& departed;
   };
 
   // Sends whatever differs from what the rank was last told.
-  void update(Channel& channel, const LocalRank& rank, const Situation& situation);
+  void update(Channel& channel, LocalRank& rank, const Situation& situation);
   void report_trouble(Channel& channel, const std::string& trouble);
 
  private:
@@ -27,7 +28,8 @@ class Briefing {
   };
 
   // Returns what keeps that peer out of reach, if anything.
-  std::string update_peer(Channel& channel, const LocalRank& rank, Peer peer, const Situation& situation);
+  std::string update_peer(Channel& channel, const LocalRank& rank, Peer peer, bool in_place,
+                          const Situation& situation);
 
   std::vector<Told> told_;
   std::optional<std::string> trouble_;

@@ -56,7 +56,7 @@ void Link::on_hello(const LinkHello& hello) {
     if (hello.incarnation != peer_incarnation_) throw Unavailable("another server has taken its address");
     data_->connection->confirm(hello.address);
   } else {
-    peer_ = hello.node;
+    if (hello.node != self_.name) peer_ = hello.node;
     peer_incarnation_ = hello.incarnation;
     data_->connection = transport_.answer(hello.address);
     send_hello();

@@ -22,7 +22,9 @@ class Link {
        std::function<void()> on_change);
 
   uint64_t id() const { return id_; }
-  const std::string& peer() const { return peer_; }  // Empty until an accepted link's hello.
+  // Empty until an accepted link's hello. A server with two domains dials itself, and that link's accepted end, which
+  // only feeds, stays nameless.
+  const std::string& peer() const { return peer_; }
   uint64_t peer_incarnation() const { return peer_incarnation_; }
   bool up() const { return up_ && failure().empty(); }
   // Why the link is of no more use; empty while it is.

@@ -40,7 +40,7 @@ bool Links::maintain(const Roster& roster) {
     if (!needed.contains(node.name) || find_up(node.name) != nullptr) continue;
     Outage& outage = outages_[node.name];
     const bool under_way = std::ranges::count(links_, node.name, &Link::peer) != 0;
-    if (self_.name < node.name && !under_way && std::exchange(outage.may_dial, false)) dial(node);
+    if (self_.name <= node.name && !under_way && std::exchange(outage.may_dial, false)) dial(node);
   }
   return dropped;
 }

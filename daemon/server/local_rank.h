@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "afdlink/proto/block.h"
@@ -9,6 +10,12 @@
 #include "afdlink/transport/transport.h"
 
 namespace afdlink {
+
+// An allocation on a device, which the server passes on and registers but never maps.
+struct DeviceMemory {
+  Fd handle;
+  Fd dma_buf;
+};
 
 class LocalRank {
  public:
@@ -28,6 +35,14 @@ class LocalRank {
   void register_outbox(Transport& transport);
   const Region* outbox() const { return outbox_.get(); }
 
+  // The NIC can reach this rank's device, so the mirrors that it reads can lie there too.
+  bool gpu_direct() const { return descriptors_.size() == 3; }
+  // Memory for one such mirror. Empty if the rank has yet to supply it.
+  std::optional<DeviceMemory> take_mirror_memory();
+  // How many more to ask the rank for, to make up for the calls that came back empty since the last time.
+  int order_mirror_memory();
+  void supply_mirror_memory(std::vector<Fd>& descriptors);
+
   bool silent = false;  // For the control thread.
 
  private:
@@ -37,6 +52,9 @@ class LocalRank {
   ControlArea control_;
   RemoteBell bell_;
   std::unique_ptr<Region> outbox_;
+  std::vector<DeviceMemory> supplied_;
+  int lacking_ = 0;
+  int ordered_ = 0;
 };
 
 using LocalRanks = std::vector<std::shared_ptr<LocalRank>>;

@@ -5,17 +5,16 @@
 
 namespace afdlink {
 
-Mirror::Mirror(Transport& transport, const Group& group, Role writer)
+Mirror::Mirror(Transport& transport, const Group& group, Role writer, std::optional<DeviceMemory> device)
     : id_(random_id()),
       writer_(writer),
       layout_(mirror_layout(group, writer)),
+      on_device_(device.has_value()),
       control_fd_(ControlArea::create(layout_)),
-      outbox_fd_(create_shared_memory("afdlink-mirror", layout_.outbox_bytes())),
+      outbox_fd_(device ? std::move(device->handle) : create_shared_memory("afdlink-mirror", layout_.outbox_bytes())),
       control_(control_fd_.get(), layout_, Access::kWrite),
-      region_(transport.add_region(outbox_fd_.get(), layout_.outbox_bytes(), Region::Use::kTarget)) {
-  forbid_new_writers(control_fd_.get());
-  forbid_new_writers(outbox_fd_.get());
-}
+      region_(transport.add_region((device ? device->dma_buf : outbox_fd_).get(), layout_.outbox_bytes(),
+                                   Region::Use::kTarget)) {}
 
 bool Mirror::receive(const Notice& notice, std::span<const std::byte> header_bytes, const MirrorReaders& readers) {
   if (notice.type != Notice::Type::kBlock) {

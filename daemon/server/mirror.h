@@ -18,11 +18,13 @@ struct MirrorReaders {
 
 class Mirror {
  public:
-  Mirror(Transport& transport, const Group& group, Role writer);
+  // Without `device`, it is in host memory.
+  Mirror(Transport& transport, const Group& group, Role writer, std::optional<DeviceMemory> device);
 
   uint64_t id() const { return id_; }
   int control_fd() const { return control_fd_.get(); }
   int outbox_fd() const { return outbox_fd_.get(); }
+  bool on_device() const { return on_device_; }
   const Region& region() const { return *region_; }
 
   // On the poller. Returns whether the control thread has news to act on.
@@ -39,6 +41,7 @@ class Mirror {
   const uint64_t id_;
   const Role writer_;
   const OutboxLayout layout_;
+  const bool on_device_;
   const Fd control_fd_;
   const Fd outbox_fd_;
   const ControlArea control_;

@@ -31,6 +31,7 @@ struct PollTable {
   };
 
   std::vector<Link> links;
+  Nanos longest_sleep = kMaxSleep;
 };
 
 // By itself it has no thread: whoever calls `poll` also calls `install`. PollerThread separates the two.

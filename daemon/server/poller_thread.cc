@@ -23,7 +23,7 @@ void PollerThread::run() {
   const auto ready = [this] { return poll() || next_table_.load() != nullptr || stopping_.load(); };
   const auto sleep = [&](Nanos limit) {
     arm();
-    return sleeper_.sleep(sleepers(), limit, ready);
+    return sleeper_.sleep(sleepers(), std::min(limit, table().longest_sleep), ready);
   };
   while (!stopping_.load()) {
     if (PollTable* next = next_table_.load()) {

@@ -9,7 +9,7 @@ void Roster::update(Cluster cluster, Nanos time) {
   const Cluster previous = std::exchange(cluster_, std::move(cluster));
   for (const GroupState& group : previous.groups) {
     for (const Holder& holder : group.holders) {
-      if (holder.node != own_node_ && !lost_.contains(holder.incarnation) && !is_listed(holder.incarnation)) {
+      if (!reads_in_place({}, holder) && !lost_.contains(holder.incarnation) && !is_listed(holder.incarnation)) {
         lingering_.push_back({group.name, holder, time + kLinger});
       }
     }
@@ -63,12 +63,15 @@ std::set<std::string> Roster::neighbours() const {
   std::set<std::string> nodes;
   for (const GroupState& group : cluster_.groups) {
     for (const Role role : {Role::kAttention, Role::kFfn}) {
-      const auto is_here = [&](const Holder& holder) { return holder.role == role && holder.node == own_node_; };
-      if (std::ranges::none_of(group.holders, is_here)) continue;
-      for (const Holder& peer : holders(group.name, other(role))) nodes.insert(peer.node);
+      const std::vector<Holder> peers = holders(group.name, other(role));
+      for (const Holder& reader : group.holders) {
+        if (reader.role != role || reader.node != own_node_) continue;
+        for (const Holder& peer : peers) {
+          if (!reads_in_place(reader.memory, peer)) nodes.insert(peer.node);
+        }
+      }
     }
   }
-  nodes.erase(own_node_);
   return nodes;
 }
 

@@ -1,8 +1,8 @@
 // Who holds each rank, as far as this server can tell. A pure state machine.
 //
 // Word of a loss comes by two roads. From the rank's own server it comes behind the rank's last reply, and also while
-// the scheduler is down, so it is believed at once. From the scheduler it may overtake that reply, so a rank on another
-// node is kept for a moment longer.
+// the scheduler is down, so it is believed at once. From the scheduler it may overtake that reply, so a rank that may
+// have mirrors here is kept for a moment longer.
 #pragma once
 
 #include <set>
@@ -33,7 +33,11 @@ class Roster {
   // Whether the claim's incarnation is known as another rank's, or another user's.
   bool lists_as_another(const Claim& claim, uint32_t user) const;
   std::vector<Holder> holders(const std::string& group, Role role) const;
-  // The other nodes that have a rank which a rank here talks to.
+  // Whether a rank here needs no mirror of this writer.
+  bool reads_in_place(const Memory& reader, const Holder& writer) const {
+    return writer.node == own_node_ && reader.reads_in_place(writer.memory);
+  }
+  // The nodes that have a rank which a rank here talks to through mirrors. With two domains here, this is one of them.
   std::set<std::string> neighbours() const;
 
  private:

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "afdlink/base/random.h"
+#include "afdlink/daemon/server/probe.h"
 
 namespace afdlink {
 namespace {
@@ -16,7 +17,8 @@ std::string describe(const Claim& claim) {
 }  // namespace
 
 Server::Server(Network& network, Transport& transport, Poller& poller, ServerOptions options)
-    : poller_(poller),
+    : transport_(transport),
+      poller_(poller),
       options_(std::move(options)),
       self_{.name = options_.node,
             .incarnation = random_id(),
@@ -59,6 +61,16 @@ void Server::handle(Session& session, const Message& message, std::vector<Fd>& d
                         [&](const Heartbeat& heartbeat) {
                           check_range("the number of cleared drains", std::ssize(heartbeat.cleared), 0, kMaxFfnRanks);
                           session.cleared = heartbeat.cleared;
+                        },
+                        [&](const Probe& probe) {
+                          check_range("the number of a probe's descriptors", std::ssize(descriptors), 1, 1);
+                          probe_device(transport_, descriptors[0].get());
+                          session.channel->send(probe);
+                        },
+                        [&](const MirrorMemory&) {
+                          if (!session.rank) throw InvalidArgument("only a rank can supply memory");
+                          session.rank->supply_mirror_memory(descriptors);
+                          reconcile();
                         },
                         [&](const StatusQuery&) { session.channel->send(poller_.traffic()); }, kUnexpected},
              message);
@@ -106,7 +118,7 @@ void Server::detach(Session& session, const std::string& reason) {
   scheduler_.send(Release{claim.incarnation});
   if (!session.attached) return;
   spdlog::info("{} left: {}", describe(claim), reason);
-  roster_.mark_lost(claim.incarnation);
+  if (!claim.memory.on_device()) roster_.mark_lost(claim.incarnation);  // Or else its mirrors here hear of it in turn.
   departed_.push_back({session.rank, time_ + Roster::kLinger});
   reconcile();
 }
@@ -176,7 +188,7 @@ void Server::reconcile() {
 
   for (Session& session : sessions_) {
     if (std::ranges::count(granted, session.rank) != 0) {
-      session.briefing.update(*session.channel, *session.rank, {roster_, wiring_, links_, granted});
+      session.briefing.update(*session.channel, *session.rank, {roster_, wiring_, links_, granted, departed});
       if (std::exchange(session.attached, true)) continue;
       session.channel->send(Attached{}, {poller_.control_fd(), session.doorbell.get()});
       spdlog::info("{} attached", describe(session.rank->claim()));
@@ -187,7 +199,9 @@ void Server::reconcile() {
   }
 
   std::vector<std::string> linked;
-  for (const Link* link : links_.all_up()) linked.push_back(link->peer());
+  for (const Link* link : links_.all_up()) {
+    if (!link->peer().empty()) linked.push_back(link->peer());
+  }
   if (std::exchange(self_.links, linked) != linked) scheduler_.send(self_);
 }
 

@@ -53,6 +53,7 @@ class Server {
   void tick();
   void reconcile();
 
+  Transport& transport_;
   Poller& poller_;
   const ServerOptions options_;
   Node self_;

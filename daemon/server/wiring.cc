@@ -13,11 +13,23 @@ constexpr Nanos kRetryAfter = 1s;
 // Faulting in many large mirrors at once would hold up heartbeats, and make this node look silent.
 constexpr Nanos kCreationBudget = 100ms;
 
-}  // namespace
-
-Wiring::Key Wiring::key_of(const LocalRank& reader, const std::string& node, uint64_t writer) {
-  return {node, writer, reader.claim().role == Role::kAttention ? reader.claim().incarnation : 0};
+// The FFN ranks that share device mirrors with `reader` and can be asked for memory, in rank order.
+std::vector<LocalRank*> keepers_for(LocalRank& reader, const LocalRanks& granted) {
+  const Claim& own = reader.claim();
+  if (own.role == Role::kAttention) return {&reader};
+  std::vector<LocalRank*> keepers;
+  for (const auto& rank : granted) {
+    const Claim& claim = rank->claim();
+    if (reader.gpu_direct() && rank->gpu_direct() && !rank->silent && claim.role == own.role &&
+        claim.group.name == own.group.name && claim.memory.domain == own.memory.domain) {
+      keepers.push_back(rank.get());
+    }
+  }
+  std::ranges::sort(keepers, {}, [](const LocalRank* rank) { return rank->claim().rank; });
+  return keepers;
 }
+
+}  // namespace
 
 std::vector<uint64_t> Wiring::lost_writers() const {
   std::vector<uint64_t> lost;
@@ -36,19 +48,48 @@ void Wiring::update(const LocalRanks& granted, const LocalRanks& departed) {
   for (Link* link : links) {
     update_feeds(*link, granted, departed);
     table.links.push_back(table_entry(*link));
+    for (const auto& [feed, order] : table.links.back().feeds) {
+      if (order.writer && order.writer->claim().memory.on_gpu()) table.longest_sleep = kGpuSleep;
+    }
   }
   // This destroys the connections of dropped links. Only then may a new link be asked to write the same mirrors.
   poller_.install(std::move(table));
   for (Link* link : links) send_offers(*link);
 }
 
-void Wiring::update_mirrors(const LocalRanks& granted) {
-  std::map<Key, std::vector<std::shared_ptr<const LocalRank>>> wanted;
+std::map<Wiring::Key, Wiring::Wanted> Wiring::wanted_mirrors(const LocalRanks& granted) const {
+  std::map<Key, Wanted> wanted;
   for (const auto& reader : granted) {
+    const std::vector<LocalRank*> keepers = keepers_for(*reader, granted);
     for (const Holder& writer : roster_.holders(reader->claim().group.name, other(reader->claim().role))) {
-      if (writer.node != roster_.own_node()) wanted[key_of(*reader, writer.node, writer.incarnation)].push_back(reader);
+      if (roster_.reads_in_place(reader->claim().memory, writer)) continue;
+      // Dealing the senders out spreads their traffic over the GPUs' NICs.
+      LocalRank* keeper = keepers.empty() ? nullptr : keepers[writer.rank % keepers.size()];
+      Wanted& mirror = wanted[{writer.node, writer.incarnation, keeper != nullptr ? keeper->claim().incarnation : 0}];
+      mirror.readers.push_back(reader);
+      mirror.keeper = keeper;
     }
   }
+  return wanted;
+}
+
+std::shared_ptr<Mirror> Wiring::create_mirror(const Key& key, const Wanted& wanted) {
+  std::shared_ptr<Mirror> mirror;
+  if (links_.find_up(std::get<0>(key)) == nullptr) return mirror;
+  attempt(std::get<1>(key), [&] {
+    std::optional<DeviceMemory> device;
+    if (wanted.keeper != nullptr && wanted.keeper->gpu_direct()) {
+      device = wanted.keeper->take_mirror_memory();
+      if (!device) return;
+    }
+    const Claim& reader = wanted.readers.front()->claim();
+    mirror = std::make_shared<Mirror>(transport_, reader.group, other(reader.role), std::move(device));
+  });
+  return mirror;
+}
+
+void Wiring::update_mirrors(const LocalRanks& granted) {
+  std::map<Key, Wanted> wanted = wanted_mirrors(granted);
   for (auto entry = mirrors_.begin(); entry != mirrors_.end();) {
     const auto current = entry++;
     if (!wanted.contains(current->first)) retiring_.insert(mirrors_.extract(current));
@@ -59,20 +100,18 @@ void Wiring::update_mirrors(const LocalRanks& granted) {
   });
 
   const Nanos out_of_time = now() + kCreationBudget;
-  for (auto& [key, readers] : wanted) {
+  for (auto& [key, want] : wanted) {
     if (!mirrors_.contains(key)) {
       if (now() > out_of_time) {
         unfinished_ = true;
         continue;
       }
-      const Claim& reader = readers.front()->claim();
-      std::shared_ptr<Mirror> mirror;
-      const auto create = [&] { mirror = std::make_shared<Mirror>(transport_, reader.group, other(reader.role)); };
-      if (links_.find_up(std::get<0>(key)) == nullptr || !attempt(std::get<1>(key), create)) continue;
+      const std::shared_ptr<Mirror> mirror = create_mirror(key, want);
+      if (!mirror) continue;
       mirrors_[key].mirror = mirror;
     }
     MirrorReaders& current = mirrors_[key].readers;
-    if (current.ranks != readers) current = {current.epoch + 1, std::move(readers)};
+    if (current.ranks != want.readers) current = {current.epoch + 1, std::move(want.readers)};
   }
 }
 
@@ -162,8 +201,11 @@ bool Wiring::attempt(uint64_t incarnation, const std::function<void()>& step) {
 Wiring::Source Wiring::source(const LocalRank& reader, const std::string& node, uint64_t writer) const {
   // A mirror is handed out only while it is being polled, and so has admitted this reader.
   if (links_.find_up(node) == nullptr) return {nullptr, links_.why_down(node)};
-  if (const auto found = mirrors_.find(key_of(reader, node, writer)); found != mirrors_.end())
-    return {found->second.mirror.get()};
+  const auto end = mirrors_.upper_bound({node, writer, UINT64_MAX});
+  for (auto entry = mirrors_.lower_bound({node, writer, 0}); entry != end; ++entry) {
+    const auto& [mirror, readers] = std::tie(entry->second.mirror, entry->second.readers.ranks);
+    if (std::ranges::any_of(readers, [&](const auto& rank) { return rank.get() == &reader; })) return {mirror.get()};
+  }
   const auto failure = failures_.find(writer);
   return {nullptr, failure == failures_.end() ? "" : failure->second.reason};
 }

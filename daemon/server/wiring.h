@@ -13,7 +13,7 @@ namespace afdlink {
 
 class Wiring {
  public:
-  // Where a local rank finds a rank on another node.
+  // Where a local rank finds a rank in another domain.
   struct Source {
     const Mirror* mirror = nullptr;
     std::string trouble;
@@ -34,8 +34,13 @@ class Wiring {
   bool unsettled() const;
 
  private:
-  // The writer's node and incarnation; and for replies, the reader's incarnation.
+  // The writer's node and incarnation, and the incarnation of the mirror's keeper: the one reader of replies, the
+  // reader on whose device a mirror of requests lies, or zero for one in host memory.
   using Key = std::tuple<std::string, uint64_t, uint64_t>;
+  struct Wanted {
+    std::vector<std::shared_ptr<const LocalRank>> readers;
+    LocalRank* keeper = nullptr;
+  };
 
   struct Entry {
     std::shared_ptr<Mirror> mirror;
@@ -49,7 +54,8 @@ class Wiring {
     Nanos retry_at;
   };
 
-  static Key key_of(const LocalRank& reader, const std::string& node, uint64_t writer);
+  std::map<Key, Wanted> wanted_mirrors(const LocalRanks& granted) const;
+  std::shared_ptr<Mirror> create_mirror(const Key& key, const Wanted& wanted);
   void update_mirrors(const LocalRanks& granted);
   void update_feeds(Link& link, const LocalRanks& granted, const LocalRanks& departed);
   bool is_reader_replaced(const LocalRank& writer, const MirrorOffer& offer) const;
