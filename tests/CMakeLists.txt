@@ -2,7 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 
 function(afdlink_test name)
   add_executable(${name} ${ARGN})
-  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
   target_compile_options(${name} PRIVATE -O1)  # Tests take longer to optimise than to run.
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
@@ -15,9 +15,6 @@ afdlink_test(unit_test unit/base_test.cc unit/channel_test.cc unit/formats_test.
              unit/membership_test.cc unit/server_test.cc)
 target_link_libraries(unit_test PRIVATE afdlink::kernels afdlink::scheduler afdlink::server hwy::hwy)
 
-afdlink_test(transport_test unit/transport_test.cc)
-target_link_libraries(transport_test PRIVATE afdlink::transport)
-
 afdlink_test(system_test support/cluster.cc system/batching_test.cc system/cases_test.cc system/dense_test.cc
              system/hot_path_test.cc system/interleavings_test.cc system/isolation_test.cc
              system/property_test.cc system/restart_test.cc system/threads_test.cc)
@@ -26,9 +23,5 @@ target_compile_definitions(system_test PRIVATE AFDLINK_EXECUTABLE="$<TARGET_FILE
 add_dependencies(system_test afdlink)
 
 add_subdirectory(faults)
+add_subdirectory(rdma)
 add_test(NAME demo COMMAND afdlink demo --nodes 3 --transport tcp --ffn 3 --tokens 16 --hidden 1000 --layers 5)
-
-if(ibverbs_FOUND AND AFDLINK_VERBS AND NOT AFDLINK_SANITIZE)
-  add_test(NAME verbs COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/rdma/guest ${CMAKE_CURRENT_SOURCE_DIR}/rdma/suite
-                              ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-endif()
