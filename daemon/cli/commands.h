@@ -9,6 +9,7 @@
 #include "afdlink/base/memory.h"
 #include "afdlink/base/paths.h"
 #include "afdlink/base/socket.h"
+#include "afdlink/daemon/cli/local_cluster.h"
 
 namespace afdlink::cli {
 
@@ -41,6 +42,7 @@ struct ClusterFlags {
   std::vector<std::string> interfaces;
   bool json = false;
 };
+LocalClusterOptions cluster_options(const ClusterFlags& flags);
 
 struct UpFlags : ClusterFlags {
   std::string log_level = "info";

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <deque>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "afdlink/daemon/cli/commands.h"
@@ -67,7 +66,7 @@ ordered_json summarise(const Group& group, const Scoreboard& board, const LocalC
   const RoutedLayout layout = routed_layout(group);
   const Scoreboard::Totals& totals = board.totals();
   return {
-      {"transport", query_scheduler(cluster.scheduler_address()).nodes.at(0).transport},
+      {"transport", cluster.transport()},
       {"exchanges", totals.checked.load()},
       {"wrong", totals.wrong.load()},
       {"decode_s", Seconds(end - start).count()},
@@ -112,10 +111,7 @@ void run_demo(const DemoFlags& flags) {
                                 .reply_bytes = 0});
   const Interruption interruption;
   const Scoreboard board(group, flags.layers);
-  LocalCluster cluster({.executable = std::filesystem::read_symlink("/proc/self/exe"),
-                        .nodes = flags.nodes,
-                        .transport = flags.transport,
-                        .interfaces = flags.interfaces});
+  LocalCluster cluster(cluster_options(flags));
   if (!flags.json) {
     fmt::print("{} attention and {} FFN ranks on {} node{}: {} layers in {} stages\n", flags.attention, flags.ffn,
                flags.nodes, flags.nodes == 1 ? "" : "s", flags.layers, kStages);

@@ -76,6 +76,8 @@ std::string LocalCluster::start(std::unique_ptr<ChildProcess>& process, std::vec
   return {line.data(), static_cast<size_t>(bytes - 1)};
 }
 
+std::string LocalCluster::transport() const { return query_scheduler(scheduler_address()).nodes.at(0).transport; }
+
 void LocalCluster::check() {
   if (const auto status = scheduler_->exit_status()) throw Unavailable("the scheduler exited with status {}", *status);
   for (size_t node = 0; node < servers_.size(); ++node) {

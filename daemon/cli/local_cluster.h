@@ -30,6 +30,7 @@ class LocalCluster {
 
   const std::string& scheduler_address() const { return options_.listen; }
   const std::vector<std::string>& sockets() const { return sockets_; }
+  std::string transport() const;
   // Each node has a loopback address of its own, so that it can be cut off alone.
   static std::string host(int node) { return fmt::format("127.0.1.{}", node + 1); }
   // Throws Unavailable if one of the processes has exited.

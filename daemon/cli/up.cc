@@ -9,13 +9,17 @@
 
 namespace afdlink::cli {
 
+LocalClusterOptions cluster_options(const ClusterFlags& flags) {
+  return {.executable = std::filesystem::read_symlink("/proc/self/exe"),
+          .nodes = flags.nodes,
+          .transport = flags.transport,
+          .interfaces = flags.interfaces};
+}
+
 void run_up(const UpFlags& flags) {
   const Interruption interruption;
-  LocalClusterOptions options{.executable = std::filesystem::read_symlink("/proc/self/exe"),
-                              .nodes = flags.nodes,
-                              .transport = flags.transport,
-                              .interfaces = flags.interfaces,
-                              .log_level = flags.log_level};
+  LocalClusterOptions options = cluster_options(flags);
+  options.log_level = flags.log_level;
   if (!flags.private_cluster) {
     options.listen = kDefaultScheduler;
     options.runtime_dir = default_runtime_dir();
