@@ -18,7 +18,7 @@ struct FramePrefix {
 };
 
 inline constexpr uint32_t kMaxFrameBytes = 4 << 20;
-inline constexpr uint32_t kMaxFrameDescriptors = 2;
+inline constexpr uint32_t kMaxFrameDescriptors = 3;
 inline constexpr size_t kMaxUnsentBytes = 16 << 20;
 inline constexpr size_t kMaxUnsentDescriptors = 1024;  // Each may keep a dead rank's memory alive.
 

@@ -26,12 +26,13 @@ struct Landing final : Receiver {
 
 void probe_device(Transport& transport, int dma_buf) {
   const std::unique_ptr<Region> region = transport.add_region(dma_buf, 2 * kProbeBytes, Region::Use::kTarget);
+  const std::unique_ptr<Region> source = transport.add_region(dma_buf, kProbeBytes, Region::Use::kSource);
   const std::unique_ptr<Connection> sender = transport.offer();
   const std::unique_ptr<Connection> receiver = transport.answer(sender->address());
   sender->confirm(receiver->address());
 
   const std::array ranges{Range{0, kProbeBytes}};
-  const Write write{.source = region.get(),
+  const Write write{.source = source.get(),
                     .target_key = region->key(),
                     .target_base = kProbeBytes,
                     .ranges = ranges,
