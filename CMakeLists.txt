@@ -18,6 +18,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# The client loads GPU back ends by name, so what we build has their folder on its search path.
+set(AFDLINK_MODULE_DIR ${PROJECT_BINARY_DIR}/lib)
+set(AFDLINK_MODULE_DESTINATION $<IF:$<BOOL:${SKBUILD}>,afdlink/lib,lib>)
+set(CMAKE_BUILD_RPATH ${AFDLINK_MODULE_DIR})
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
+
 # Results are specified to the bit, so the compiler may not fuse a multiply with an add.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
 if(AFDLINK_SANITIZE)
@@ -56,5 +62,3 @@ endif()
 if(AFDLINK_BENCHMARKS)
   add_subdirectory(tests/bench)
 endif()
-
-message(STATUS "afdlink: left out CUDA, HIP and UCX (this version has no back end for them)")

@@ -3,3 +3,5 @@
 
 #include "afdlink/client/attention.h"
 #include "afdlink/client/ffn.h"
+#include "afdlink/client/gpu/attention.h"
+#include "afdlink/client/gpu/ffn.h"

@@ -4,19 +4,18 @@
 
 namespace afdlink {
 
-OwnMemory::OwnMemory(const OutboxLayout& layout)
-    : control_fd(ControlArea::create(layout)),
-      outbox_fd(create_shared_memory("afdlink-outbox", layout.outbox_bytes())),
-      control(control_fd.get(), layout, Access::kWrite),
-      outbox(outbox_fd.get(), 0, layout.outbox_bytes(), Access::kWrite) {}
-
-Attachment::Attachment(Network& network, std::string socket, Claim claim, const OwnMemory& memory)
+Attachment::Attachment(Network& network, std::string socket, Claim claim, const OwnMemory& memory,
+                       Accelerator* accelerator)
     : network_(network),
       socket_(std::move(socket)),
       claim_(std::move(claim)),
       memory_(memory),
+      accelerator_(accelerator),
+      unmapped_(claim_.group.ranks(other(claim_.role))),
       ticker_(network.every(kTick, [this] { tick(); })) {
-  change_view([&](View& view) { view.peers.resize(claim_.group.ranks(other(claim_.role))); });
+  change_view([&](View& view) { view.peers.resize(unmapped_.size()); });
+  if (accelerator != nullptr)
+    accelerator_news_ = network.when_signalled(accelerator->news_fd(), [this] { follow_accelerator(); });
   try {
     connect();
   } catch (const Unavailable& error) {
@@ -39,11 +38,17 @@ void Attachment::connect() {
   channel_ = network_.dial(Network::Scope::kNode, socket_);
   channel_->open([this](const Message& message, std::vector<Fd>& fds) { handle(message, fds); },
                  [this](const std::string& reason) { on_disconnect(reason); });
-  channel_->send(claim_, {memory_.control_fd.get(), memory_.outbox_fd.get()});
+  mirrors_ordered_ = 0;
+  if (memory_.dma_buf) {
+    channel_->send(claim_, {memory_.control_fd.get(), memory_.outbox_fd.get(), memory_.dma_buf.get()});
+  } else {
+    channel_->send(claim_, {memory_.control_fd.get(), memory_.outbox_fd.get()});
+  }
 }
 
 void Attachment::tick() {
   if (ended()) return hang_up();
+  if (accelerator_ != nullptr) accelerator_->tick();
   if (channel_) {
     if (++ticks_ % kTicksPerHeartbeat == 0) channel_->send(Heartbeat{cleared_drains()});
     return;
@@ -56,7 +61,7 @@ void Attachment::tick() {
 
 std::vector<uint64_t> Attachment::cleared_drains() const {
   uint64_t awaited = 0;
-  for (const Dependence& stage : dependences_) {
+  for (const Dependence& stage : memory_.control.head().dependences) {
     if (const uint64_t version = stage.choosing.load(); version != 0 && version < view_->version) return {};
     awaited |= stage.readers.load();
   }
@@ -73,6 +78,11 @@ void Attachment::handle(const Message& message, std::vector<Fd>& descriptors) {
     std::visit(
         Overloaded{[&](const Peer& peer) { on_peer(peer, descriptors); },
                    [&](const Attached&) { on_attached(descriptors); },
+                   [&](const MirrorMemory&) {
+                     if (!memory_.dma_buf)
+                       throw InvalidArgument("the server wants device memory of a rank that has none");
+                     accelerator_->stock_mirrors(++mirrors_ordered_);
+                   },
                    [&](const Trouble& trouble) { change_view([&](View& view) { view.trouble = trouble.text; }); },
                    [&](const Refusal& refusal) { end(State::kRefused, refusal.code, refusal.reason); }, kUnexpected},
         message);
@@ -82,12 +92,34 @@ void Attachment::handle(const Message& message, std::vector<Fd>& descriptors) {
 }
 
 void Attachment::on_peer(const Peer& peer, std::vector<Fd>& descriptors) {
-  const Role role = other(claim_.role);
-  check_range("a peer's rank", peer.rank, 0, claim_.group.ranks(role) - 1);
-  std::shared_ptr<const PeerBlocks> blocks;
-  if (peer.place != Place::kNowhere) {
-    blocks = std::make_shared<PeerBlocks>(claim_.group, role, claim_.rank, peer.place, descriptors);
+  check_range("a peer's rank", peer.rank, 0, std::ssize(unmapped_) - 1);
+  const auto blocks = peer.place == Place::kNowhere ? nullptr : std::make_shared<PeerBlocks>(claim_, peer, descriptors);
+  auto& backlog = unmapped_[peer.rank];
+  if (accelerator_ == nullptr || (!blocks && backlog.empty())) return apply(peer, blocks);
+  if (backlog.empty()) apply(peer, nullptr);  // A predecessor's loss must not wait: it is what frees the GPU.
+  if (blocks) accelerator_->map(blocks);
+  backlog.emplace_back(peer, blocks);
+}
+
+void Attachment::follow_accelerator() {
+  if (const std::string failure = accelerator_->failure(); !failure.empty()) {
+    return end(State::kRefused, ErrorCode::kUnavailable, failure);
   }
+  for (auto& backlog : unmapped_) {
+    for (; !backlog.empty(); backlog.pop_front()) {
+      const auto& [peer, blocks] = backlog.front();
+      if (blocks && blocks->device_slots() == nullptr) break;
+      apply(peer, blocks);
+    }
+  }
+  for (; channel_ && mirrors_ordered_ > 0; --mirrors_ordered_) {
+    const std::optional<DeviceDescriptors> mirror = accelerator_->take_mirror();
+    if (!mirror) break;
+    channel_->send(MirrorMemory{}, {mirror->handle.get(), mirror->dma_buf.get()});
+  }
+}
+
+void Attachment::apply(const Peer& peer, const std::shared_ptr<const PeerBlocks>& blocks) {
   change_view([&](View& view) {
     PeerView& known = view.peers[peer.rank];
     if (blocks) {
@@ -125,6 +157,9 @@ void Attachment::change_view(const std::function<void(View&)>& change) {
   auto next = view_ ? std::make_shared<View>(*view_) : std::make_shared<View>();
   change(*next);
   ++next->version;
+  const auto is_gpu = [](const PeerView& peer) { return peer.presence == Presence::kLive && peer.blocks->from_gpu(); };
+  longest_sleep_.store(std::ranges::any_of(next->peers, is_gpu) ? kGpuSleep : kMaxSleep);
+  if (accelerator_ != nullptr) accelerator_->show(*next);
   std::shared_ptr<const View> previous;  // Unmapped outside the lock.
   {
     const std::lock_guard lock(mutex_);
@@ -152,6 +187,7 @@ void Attachment::end(State state, ErrorCode code, const std::string& reason) {
     }
     state_.store(state);
   }
+  if (accelerator_ != nullptr) accelerator_->end();
   memory_.control.head().bell.ring();
 }
 

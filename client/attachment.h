@@ -2,39 +2,22 @@
 // what the server says into Views. One thread drives its Network; any thread may read its state.
 #pragma once
 
-#include <array>
 #include <atomic>
+#include <deque>
 #include <memory>
 #include <mutex>
 
-#include "afdlink/client/view.h"
+#include "afdlink/client/accelerator.h"
 #include "afdlink/proto/network.h"
 
 namespace afdlink {
-
-// The rank's own memory.
-struct OwnMemory {
-  explicit OwnMemory(const OutboxLayout& layout);
-
-  Fd control_fd;
-  Fd outbox_fd;
-  ControlArea control;
-  Mapping outbox;
-};
-
-// Which FFN ranks one of an attention rank's stages depends on, so that a drain can tell when nothing waits on a rank.
-struct alignas(64) Dependence {
-  // While a dispatch chooses its readers: a version no newer than that of the view which it uses. Otherwise zero.
-  std::atomic<uint64_t> choosing = 0;
-  std::atomic<uint64_t> readers = 0;  // Of the open request.
-};
 
 class Attachment {
  public:
   enum class State : uint8_t { kAttaching, kAttached, kClosed, kRefused };
 
   // Throws Unavailable if no server listens on `socket`.
-  Attachment(Network& network, std::string socket, Claim claim, const OwnMemory& memory);
+  Attachment(Network& network, std::string socket, Claim claim, const OwnMemory& memory, Accelerator* accelerator);
 
   // The first ending is the one that `check` reports. It wakes the rank's waiting threads.
   void end(State state, ErrorCode code, const std::string& reason);
@@ -48,13 +31,15 @@ class Attachment {
 
   uint64_t view_version() const { return view_version_.load(); }
   std::shared_ptr<const View> view() const;
-  Dependence& dependence(int stage) { return dependences_[stage]; }
+  Nanos longest_sleep() const { return longest_sleep_.load(); }
 
  private:
   void connect();
   void tick();
   void handle(const Message& message, std::vector<Fd>& descriptors);
   void on_peer(const Peer& peer, std::vector<Fd>& descriptors);
+  void apply(const Peer& peer, const std::shared_ptr<const PeerBlocks>& blocks);
+  void follow_accelerator();
   void on_attached(std::vector<Fd>& descriptors);
   void on_disconnect(const std::string& reason);
   void change_view(const std::function<void(View&)>& change);
@@ -64,17 +49,23 @@ class Attachment {
   const std::string socket_;
   Claim claim_;
   const OwnMemory& memory_;
+  Accelerator* const accelerator_;  // Null on the CPU.
 
   mutable std::mutex mutex_;  // For the two members below. Callers take it only when an atomic says that they changed.
   std::shared_ptr<const View> view_;
   Refusal ending_;
   std::atomic<uint64_t> view_version_ = 0;
   std::atomic<State> state_ = State::kAttaching;
-  std::array<Dependence, kMaxStages> dependences_;
+  std::atomic<Nanos> longest_sleep_ = kMaxSleep;
+
+  // By peer: what the server has said of it, held back in order behind blocks that the GPU cannot reach yet.
+  std::vector<std::deque<std::pair<Peer, std::shared_ptr<const PeerBlocks>>>> unmapped_;
+  int mirrors_ordered_ = 0;
 
   int64_t ticks_ = 0;
   std::unique_ptr<Channel> channel_;
   Subscription ticker_;
+  Subscription accelerator_news_;
 };
 
 }  // namespace afdlink

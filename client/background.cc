@@ -4,17 +4,23 @@
 
 namespace afdlink {
 
-Background::Background(Network* network, std::string socket, Claim claim, const OwnMemory& memory)
+void become_background_thread(const char* name) {
+  sigset_t all;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  ::pthread_setname_np(::pthread_self(), name);
+}
+
+Background::Background(Network* network, std::string socket, Claim claim, const OwnMemory& memory,
+                       Accelerator* accelerator)
     : own_network_(network != nullptr ? nullptr : std::make_unique<SocketNetwork>()),
-      attachment_(network != nullptr ? *network : *own_network_, std::move(socket), std::move(claim), memory) {
+      attachment_(network != nullptr ? *network : *own_network_, std::move(socket), std::move(claim), memory,
+                  accelerator) {
   if (own_network_) thread_ = std::thread([this] { run(); });
 }
 
 void Background::run() {
-  sigset_t all;  // The application's signals are for its own threads.
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  ::pthread_setname_np(::pthread_self(), "afdlink-rank");
+  become_background_thread("afdlink-rank");
   try {
     own_network_->loop().run();
   } catch (const std::exception& error) {

@@ -9,10 +9,13 @@
 
 namespace afdlink {
 
+// Names the calling thread, and leaves the application's signals to its own threads.
+void become_background_thread(const char* name);
+
 class Background {
  public:
   // With a `network`, there is no thread: whoever gave it drives it.
-  Background(Network* network, std::string socket, Claim claim, const OwnMemory& memory);
+  Background(Network* network, std::string socket, Claim claim, const OwnMemory& memory, Accelerator* accelerator);
 
   Attachment& attachment() { return attachment_; }
   void close();

@@ -1,31 +1,32 @@
+#include "afdlink/client/arguments.h"
 #include "afdlink/client/inbox.h"
 
 namespace afdlink {
-namespace {
-
-Dtype row_dtype(const RoutedLayout& layout) { return layout.quantised() ? kFp8E4m3 : dtype_of(layout.dtype); }
-
-void expect_rows(const char* name, const Tensor& tensor, Dtype dtype, int64_t rows, uint64_t columns) {
-  const int64_t given = tensor.shape.size() == 2 ? tensor.shape[0] : 0;
-  expect_tensor(name, tensor, dtype, {std::max(rows, given), static_cast<int64_t>(columns)});
-}
-
-}  // namespace
 
 BatchState::BatchState(const Rank& rank) : wanted(rank.peers()), missing(rank.peers()) {
   const Group& group = rank.group();
-  const size_t experts = group.moe ? group.moe->placement[rank.rank()].size() : 0;
+  const size_t experts = rank.local_experts();
   candidates.reserve(static_cast<size_t>(rank.peers()) * group.stages);
   requests.reserve(rank.peers());
   by_sender.reserve(rank.peers());
   for (int sender = 0; sender < rank.peers(); ++sender) {
-    by_sender.emplace_back(kernels::Selection(experts == 0 ? 0 : group.max_tokens, rank.routed().topk, experts));
+    by_sender.emplace_back(
+        kernels::Selection(experts == 0 || rank.on_gpu() ? 0 : group.max_tokens, rank.routed().topk, experts));
   }
   selections.reserve(rank.peers());
   offsets.resize(experts);
   counts.resize(experts);
   rows = {offsets, counts};
   tensors.reserve(rank.peers());
+}
+
+void BatchState::list_tensors() {
+  tensors.clear();
+  if (kind != Kind::kDense) return;
+  for (const OpenRequest& request : requests) {
+    const Taken& taken = by_sender[request.sender];
+    tensors.push_back({request.sender, std::span(taken.tensors).first(taken.header.count)});
+  }
 }
 
 Batch::Batch(std::shared_ptr<Inbox> inbox, std::unique_ptr<BatchState> state)
@@ -72,12 +73,7 @@ std::optional<MutableTensor> Batch::scales() const {
 void Batch::gather(const MutableTensor& tokens, const std::optional<MutableTensor>& scales) {
   if (!routed() || state_->answered) throw InvalidArgument("only a routed batch that is unanswered has rows to gather");
   const RoutedLayout& layout = inbox_->rank().routed();
-  expect_rows("the batch's tokens", tokens, row_dtype(layout), rows(), layout.hidden);
-  if (scales.has_value() != layout.quantised()) {
-    throw InvalidArgument("the group's wire is {}, so a batch {} scales", to_string(layout.wire),
-                          scales ? "has no" : "needs");
-  }
-  if (scales) expect_rows("the batch's scales", *scales, kFloat32, rows(), layout.scale_count());
+  check_gather(layout, rows(), tokens, scales);
   state_->tokens = tokens.data;
   state_->scales = scales ? scales->data : nullptr;
   kernels::permute(layout, state_->selections, state_->rows, static_cast<std::byte*>(state_->tokens),

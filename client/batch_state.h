@@ -35,6 +35,8 @@ struct Taken {
 
 struct BatchState {
   explicit BatchState(const Rank& rank);
+  // Sets `tensors` from the requests that were taken.
+  void list_tensors();
 
   ViewCache view;
   std::vector<Candidate> candidates;

@@ -1,5 +1,6 @@
 #include "afdlink/client/ffn.h"
 
+#include "afdlink/client/arguments.h"
 #include "afdlink/client/inbox.h"
 
 namespace afdlink {
@@ -14,29 +15,13 @@ void* room(Mapping& mapping, uint64_t bytes) {
 void list_contents(BatchState& state, int align) {
   state.answered = false;
   state.selections.clear();
-  state.tensors.clear();
+  state.list_tensors();
   state.rows.total = 0;
   state.tokens = state.scales = nullptr;
-  for (const OpenRequest& request : state.requests) {
-    Taken& taken = state.by_sender[request.sender];
-    if (state.kind == Kind::kRouted) {
-      state.selections.push_back(&taken.selection);
-    } else {
-      state.tensors.push_back({request.sender, std::span(taken.tensors).first(taken.header.count)});
-    }
-  }
-  if (state.kind == Kind::kRouted) kernels::assign_rows(state.selections, align, state.rows);
-}
-
-void check_dense_sender(const BatchState& state, int sender) {
-  if (state.kind != Kind::kDense) throw InvalidArgument("a routed batch is answered with one tensor");
-  if (!std::ranges::binary_search(state.requests, sender, {}, &OpenRequest::sender)) {
-    throw InvalidArgument("attention {} has no request in this batch", sender);
-  }
-}
-
-DensePlan plan_reply(const Rank& rank, std::span<const Tensor> tensors, std::byte* block) {
-  return {tensors, block, rank.group().reply_bytes.value_or(0), "reply_bytes"};
+  if (state.kind != Kind::kRouted) return;
+  for (const OpenRequest& request : state.requests)
+    state.selections.push_back(&state.by_sender[request.sender].selection);
+  kernels::assign_rows(state.selections, align, state.rows);
 }
 
 }  // namespace
@@ -103,17 +88,7 @@ void Ffn::respond(Batch& batch, std::span<const RankTensors> replies) {
   BatchState& state = unanswered(batch);
   const Rank& rank = inbox_->rank();
   if (batch.routed()) throw InvalidArgument("a routed batch is answered with one tensor");
-  // Check every reply before sending any.
-  std::ranges::fill(state.missing, 1);
-  for (const RankTensors& reply : replies) {
-    check_dense_sender(state, reply.rank);
-    if (std::exchange(state.missing[reply.rank], 0) == 0)
-      throw InvalidArgument("attention {} has two replies", reply.rank);
-    plan_reply(rank, reply.tensors, inbox_->reply_block(reply.rank, state.by_sender[reply.rank].stage)).check_sources();
-  }
-  for (const OpenRequest& request : state.requests) {
-    if (state.missing[request.sender] != 0) throw InvalidArgument("there is no reply for attention {}", request.sender);
-  }
+  check_replies(rank, state.requests, replies);
 
   state.answered = true;
   for (const RankTensors& reply : replies) {
@@ -127,7 +102,8 @@ void Ffn::respond(Batch& batch, std::span<const RankTensors> replies) {
 
 std::span<const MutableTensor> Ffn::reserve(Batch& batch, int sender, std::span<const Tensor> like) {
   BatchState& state = unanswered(batch);
-  check_dense_sender(state, sender);
+  if (batch.routed()) throw InvalidArgument("a routed batch is answered with one tensor");
+  reply_block_of(inbox_->rank(), state.requests, sender);  // Refuses a stranger.
   Taken& taken = state.by_sender[sender];
   std::byte* block = inbox_->begin_reply(state, sender);
   if (block == nullptr) {

@@ -3,17 +3,13 @@
 #include <algorithm>
 
 #include "afdlink/base/bits.h"
+#include "afdlink/client/arguments.h"
 
 namespace afdlink {
 namespace {
 
-// How long a request of another layer waits in lockstep for its fellows to catch up. FFN ranks may disagree on which
-// request is oldest, and without a bound they would then wait on each other's senders for good.
-constexpr Nanos kCatchUp = 100ms;
 constexpr Nanos kAtOnce{0};
 constexpr Nanos kNever = Nanos::max();
-
-uint64_t ticket(const Header& header) { return header.incarnation + header.sequence; }
 
 bool alike(const Candidate& a, const Candidate& b) { return a.kind == b.kind && a.request.layer == b.request.layer; }
 
@@ -26,11 +22,31 @@ uint64_t row_cap(const Group& group, int rank, const FfnOptions& options) {
 
 }  // namespace
 
-Inbox::Inbox(const Group& group, int rank, const FfnOptions& options)
+Header failure_header(std::string_view reason) {
+  Header header;
+  header.kind = Kind::kFailure;
+  header.detail = {};
+  header.count = reason.copy(reinterpret_cast<char*>(header.detail.data()), sizeof header.detail);
+  header.detail_words = ceil_div(header.count, sizeof(uint64_t));
+  return header;
+}
+
+void throw_senders_lost(const View& view, const std::function<bool(int)>& wanted) {
+  throw PeerLost("none of senders is left: {}", view.describe_all(Role::kAttention, wanted));
+}
+
+void throw_no_request(const Rank& rank, const View& view, Nanos timeout, std::optional<int> stage,
+                      const std::function<bool(int)>& missing) {
+  rank.time_out(timeout, fmt::format("a request{} from {}", stage ? fmt::format(" on stage {}", *stage) : "",
+                                     view.describe_all(Role::kAttention, missing)));
+}
+
+Inbox::Inbox(const Group& group, int rank, const FfnOptions& options, Accelerator* accelerator)
     : max_batch_rows_(row_cap(resolved(group), rank, options)),
       linger_(Rank::to_nanos("linger", options.linger)),
-      rank_(group, Role::kFfn, rank, options),
-      slots_(static_cast<size_t>(group.attention_ranks) * group.stages) {
+      rank_(group, Role::kFfn, rank, options, accelerator) {
+  for (int block = 0; block < group.attention_ranks * group.stages; ++block)
+    slots_.emplace_back(rank_.control().slot(block));
   recycle(idle_state());
 }
 
@@ -40,10 +56,7 @@ std::unique_ptr<BatchState> Inbox::idle_state() {
 }
 
 void Inbox::recycle(std::unique_ptr<BatchState> batch) {
-  for (const OpenRequest& request : batch->requests) {
-    Taken& taken = batch->by_sender[request.sender];
-    if (taken.holds_reply_block) release(slot_of(request.sender, request.stage), taken);
-  }
+  release_all(*batch);
   batch->requests.clear();
   idle_states_.put(std::move(batch));
 }
@@ -52,12 +65,7 @@ void Inbox::recycle(std::unique_ptr<BatchState> batch) {
 
 void Inbox::form(BatchState& batch, const ReceiveOptions& options) {
   if (options.stage) rank_.check_stage(*options.stage);
-  if (options.senders && options.senders->empty()) throw InvalidArgument("senders is empty");
-  std::ranges::fill(batch.wanted, options.senders ? 0 : 1);
-  for (const int sender : options.senders.value_or(std::span<const int>())) {
-    check_range("a rank in senders", sender, 0, rank_.peers() - 1);
-    batch.wanted[sender] = 1;
-  }
+  mark_senders(options.senders, batch.wanted);
 
   const Nanos timeout = rank_.resolve(options.timeout);
   rank_.check();
@@ -102,14 +110,15 @@ void Inbox::scan(BatchState& batch, const ReceiveOptions& options) {
     const PeerView& peer = batch.view->peers[sender];
     if (peer.presence != Presence::kLive || batch.wanted[sender] == 0) continue;
     for (int stage = first_stage; stage < end_stage; ++stage) {
-      const Slot& slot = slot_of(sender, stage);
+      Slot& slot = slot_of(sender, stage);
       const uint64_t taken = slot.taken.load();
       const uint64_t sequence = peer.blocks->slot(stage).sequence();
       if (sequence == 0 || peer.incarnation + sequence == taken) continue;
       if (slot.held.load() || !read_open(peer, stage, taken, header) || ticket(header) == taken) continue;
       const Nanos due = slot.passed_over.load() == ticket(header) ? slot.due.load() : kNever;
-      batch.candidates.push_back(
-          {{sender, stage, header.layer}, header.kind, ticket(header), Nanos(header.posted_ns), due});
+      if (header.posted_ns == 0 && slot.seen.exchange(ticket(header)) != ticket(header)) slot.seen_at.store(now());
+      const Nanos posted = header.posted_ns != 0 ? Nanos(header.posted_ns) : slot.seen_at.load();
+      batch.candidates.push_back({{sender, stage, header.layer}, header.kind, ticket(header), posted, due});
     }
   }
   std::ranges::sort(batch.candidates, {}, &Candidate::posted);
@@ -133,10 +142,8 @@ Nanos Inbox::due_time(BatchState& batch, const ReceiveOptions& options) const {
     complete = complete && batch.missing[sender] == 0;
     all_lost = all_lost && !present;
   }
-  if (all_lost && options.senders) {
-    const auto wanted = [&](int sender) { return batch.wanted[sender] != 0; };
-    throw PeerLost("none of senders is left: {}", batch.view->describe_all(Role::kAttention, wanted));
-  }
+  if (all_lost && options.senders)
+    throw_senders_lost(*batch.view, [&](int sender) { return batch.wanted[sender] != 0; });
   return complete && !batch.candidates.empty() ? kAtOnce : due;
 }
 
@@ -144,9 +151,7 @@ void Inbox::time_out(const BatchState& batch, const ReceiveOptions& options, Nan
   const auto missing = [&](int sender) {
     return (batch.candidates.empty() ? batch.wanted : batch.missing)[sender] != 0;
   };
-  rank_.time_out(timeout,
-                 fmt::format("a request{} from {}", options.stage ? fmt::format(" on stage {}", *options.stage) : "",
-                             batch.view->describe_all(Role::kAttention, missing)));
+  throw_no_request(rank_, *batch.view, timeout, options.stage, missing);
 }
 
 bool Inbox::take_batch(BatchState& batch) {
@@ -181,7 +186,7 @@ bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) 
                     read_open(batch.view->peers[sender], stage, last_taken, taken.header) &&
                     ticket(taken.header) == candidate.ticket;
   const bool valid = open && parse(batch, sender, taken);
-  const uint64_t own_rows = valid && batch.kind == Kind::kRouted ? taken.selection.picks().size() : 0;
+  const uint64_t own_rows = valid && batch.kind == Kind::kRouted ? rows_of(taken) : 0;
   const bool fits = own_rows <= max_batch_rows_ - rows;
   if (open && fits) {
     slot.taken.store(candidate.ticket, std::memory_order_release);
@@ -189,8 +194,8 @@ bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) 
     rows += own_rows;
   }
   if (!fits) pass_over(candidate, 0s);
-  if (open && !valid) {
-    // If it was torn, its sender has given it up and ignores this.
+  if (open && !valid && !rank_.on_gpu()) {
+    // If it was torn, its sender has given it up and ignores this. Only its device writes a GPU rank's replies.
     fail(batch, sender, "the request is malformed");
   } else {
     taken.holds_reply_block = false;
@@ -205,7 +210,13 @@ bool Inbox::parse(const BatchState& batch, int sender, Taken& taken) const {
   if (taken.header.kind != batch.kind) return false;
   if (batch.kind == Kind::kDense) return read_dense(taken.header, payload, blocks.block_bytes(), taken.tensors);
   return rank_.group().moe && std::cmp_less_equal(taken.header.count, rank_.group().max_tokens) &&
-         taken.selection.read(rank_.routed(), payload, taken.header.count, rank_.rank());
+         (rank_.on_gpu() || taken.selection.read(rank_.routed(), payload, taken.header.count, rank_.rank()));
+}
+
+// A GPU rank's host never sees the routes, and so reckons with the most that the tokens can make.
+uint64_t Inbox::rows_of(const Taken& taken) const {
+  return rank_.on_gpu() ? contiguous_capacity(taken.header.count, rank_.routed().topk, rank_.local_experts(), 1)
+                        : taken.selection.picks().size();
 }
 
 void Inbox::pass_over(const Candidate& candidate, Nanos delay) {
@@ -244,7 +255,7 @@ std::vector<OpenRequest> Inbox::pending() {
 
 // ---- Replying
 
-std::byte* Inbox::begin_reply(BatchState& batch, int sender) {
+std::byte* Inbox::hold_reply_block(BatchState& batch, int sender) {
   Taken& taken = batch.by_sender[sender];
   Slot& slot = slot_of(sender, taken.stage);
   const auto current = [&] { return slot.taken.load() == ticket(taken.header); };
@@ -256,13 +267,19 @@ std::byte* Inbox::begin_reply(BatchState& batch, int sender) {
     if (taken.holds_reply_block) release(slot, taken);
     return nullptr;
   }
-  const uint64_t block = block_of(sender, taken.stage);
-  if (std::exchange(slot.replied_to, taken.header.incarnation) != taken.header.incarnation) {
+  return rank_.payload(block_of(sender, taken.stage));
+}
+
+std::byte* Inbox::begin_reply(BatchState& batch, int sender) {
+  std::byte* payload = hold_reply_block(batch, sender);
+  const Taken& taken = batch.by_sender[sender];
+  Slot& slot = slot_of(sender, taken.stage);
+  if (payload != nullptr && std::exchange(slot.replied_to, taken.header.incarnation) != taken.header.incarnation) {
     // The sender's predecessor may only be frozen, halfway through the old reply. It must be able to tell.
     Header withdrawn;
-    rank_.publish(block, withdrawn);
+    rank_.publish(block_of(sender, taken.stage), withdrawn);
   }
-  return rank_.payload(block);
+  return payload;
 }
 
 void Inbox::finish_reply(BatchState& batch, int sender, Header& header) {
@@ -286,12 +303,15 @@ void Inbox::finish_reply(BatchState& batch, int sender, Header& header) {
 
 void Inbox::fail(BatchState& batch, int sender, std::string_view reason) {
   if (begin_reply(batch, sender) == nullptr) return;
-  Header header;
-  header.kind = Kind::kFailure;
-  header.detail = {};
-  header.count = reason.copy(reinterpret_cast<char*>(header.detail.data()), sizeof header.detail);
-  header.detail_words = ceil_div(header.count, sizeof(uint64_t));
+  Header header = failure_header(reason);
   finish_reply(batch, sender, header);
+}
+
+void Inbox::release_all(BatchState& batch) {
+  for (const OpenRequest& request : batch.requests) {
+    Taken& taken = batch.by_sender[request.sender];
+    if (taken.holds_reply_block) release(slot_of(request.sender, request.stage), taken);
+  }
 }
 
 void Inbox::release(Slot& slot, Taken& taken) {

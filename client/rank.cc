@@ -25,7 +25,11 @@ Nanos own_timeout(Role role, TimeLimit timeout) {
 
 }  // namespace
 
-Rank::Rank(const Group& group, Role role, int rank, const RankOptions& options)
+std::string socket_of(const RankOptions& options) {
+  return options.socket.empty() ? default_rank_socket() : options.socket;
+}
+
+Rank::Rank(const Group& group, Role role, int rank, const RankOptions& options, Accelerator* accelerator)
     : group_(resolved(group)),
       role_(role),
       rank_(checked_rank(group_, role, rank)),
@@ -34,9 +38,12 @@ Rank::Rank(const Group& group, Role role, int rank, const RankOptions& options)
       incarnation_(random_id()),
       routed_(routed_layout(group_)),
       layout_(outbox_layout(group_, role)),
-      memory_(layout_),
-      background_(new Background(options.network, options.socket.empty() ? default_rank_socket() : options.socket,
-                                 {group_, role, rank, incarnation_}, memory_)),
+      host_memory_(accelerator != nullptr ? nullptr : std::make_unique<OwnMemory>(layout_)),
+      memory_(accelerator != nullptr ? accelerator->memory() : *host_memory_),
+      background_(new Background(
+          options.network, socket_of(options),
+          {.group = group_, .role = role, .rank = rank, .incarnation = incarnation_, .memory = memory_.description},
+          memory_, accelerator)),
       attachment_(background_->attachment()) {
   if (options.network != nullptr) return;
   const Nanos timeout = std::clamp(timeout_, kMinAttachTimeout, kMaxAttachTimeout);
@@ -45,6 +52,13 @@ Rank::Rank(const Group& group, Role role, int rank, const RankOptions& options)
     throw Unavailable("cannot attach {} in {:g} s: {}", rank_name(role, rank), Seconds(timeout).count(),
                       trouble.empty() ? "the server does not answer" : trouble);
   }
+}
+
+void Rank::wait_for_gpu(const std::function<bool()>& ready) {
+  wait_until(kForever, ready, [&](Nanos /*limit*/) {
+    if (check_interrupt_) check_interrupt_();
+    return bell().sleep(kGpuSleep, ready);
+  });
 }
 
 Nanos Rank::to_nanos(const char* what, Seconds duration) {

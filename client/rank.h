@@ -9,19 +9,25 @@ namespace afdlink {
 // One caller's copy of the current view.
 using ViewCache = std::shared_ptr<const View>;
 
+std::string socket_of(const RankOptions& options);
+
 class Rank {
  public:
   // Returns once the scheduler has granted the rank.
-  Rank(const Group& group, Role role, int rank, const RankOptions& options);
+  Rank(const Group& group, Role role, int rank, const RankOptions& options, Accelerator* accelerator = nullptr);
 
   const Group& group() const { return group_; }
   const RoutedLayout& routed() const { return routed_; }
   int rank() const { return rank_; }
   uint64_t incarnation() const { return incarnation_; }
+  size_t local_experts() const { return role_ == Role::kFfn && group_.moe ? group_.moe->placement[rank_].size() : 0; }
+  Role role() const { return role_; }
+  bool on_gpu() const { return !host_memory_; }
   int peers() const { return group_.ranks(other(role_)); }
 
   const ControlArea& control() const { return memory_.control; }
-  std::byte* payload(uint64_t block) const { return memory_.outbox.data() + block * layout_.block_bytes; }
+  // For a GPU rank, an address on its device.
+  std::byte* payload(uint64_t block) const { return memory_.payloads + block * layout_.block_bytes; }
 
   bool is_current(const View& view) const { return view.version == attachment_.view_version(); }
   // Returns whether the view has changed.
@@ -47,9 +53,12 @@ class Rank {
     };
     return wait_until(timeout, poll, [&](Nanos limit) {
       if (check_interrupt_) check_interrupt_();
-      return bell().sleep(limit, poll);
+      return bell().sleep(std::min(limit, attachment_.longest_sleep()), poll);
     });
   }
+
+  // The same for what a GPU does, which rings no bell. It has no timeout, since each wait on the GPU has its own.
+  void wait_for_gpu(const std::function<bool()>& ready);
 
   Nanos resolve(TimeLimit timeout) const { return timeout ? to_nanos("timeout", *timeout) : timeout_; }
   static Nanos to_nanos(const char* what, Seconds duration);
@@ -59,7 +68,7 @@ class Rank {
   void check() const { attachment_.check(); }
   void close() { background_->close(); }
   bool refused() const { return attachment_.state() == Attachment::State::kRefused; }
-  Dependence& dependence(int stage) const { return attachment_.dependence(stage); }
+  Dependence& dependence(int stage) const { return control().head().dependences[stage]; }
   void check_stage(int stage) const { check_range("stage", stage, 0, group_.stages - 1); }
   // Throws Timeout("<this rank> waited <timeout> for <what>").
   [[noreturn]] void time_out(Nanos timeout, const std::string& what) const;
@@ -75,7 +84,8 @@ class Rank {
   const uint64_t incarnation_;
   const RoutedLayout routed_;
   const OutboxLayout layout_;
-  const OwnMemory memory_;
+  const std::unique_ptr<const OwnMemory> host_memory_;
+  const OwnMemory& memory_;
   const std::unique_ptr<Background, Background::Deleter> background_;
   Attachment& attachment_;
 };

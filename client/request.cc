@@ -4,6 +4,37 @@
 
 namespace afdlink {
 
+void RequestName::still_open() const {
+  throw InvalidArgument("{} is still open; wait for it or cancel it first", text());
+}
+void RequestName::over() const { throw InvalidArgument("{} is over: it was finished, cancelled or replaced", text()); }
+void RequestName::cancelled() const { throw InvalidArgument("{} was cancelled", text()); }
+
+void RequestName::of_other_kind(Kind actual) const {
+  throw InvalidArgument("{} needs {}", text(), actual == Kind::kRouted ? "combine, not wait" : "wait, not combine");
+}
+
+void RequestName::timed_out(const Rank& rank, const View& view, Nanos timeout, uint64_t awaited) const {
+  const auto is_awaited = [&](int ffn) { return (awaited & bit(ffn)) != 0; };
+  rank.time_out(timeout, fmt::format("replies to {} from {}", text(), view.describe_all(Role::kFfn, is_awaited)));
+}
+
+void RequestName::lost(const View& view, int ffn) const {
+  throw PeerLost("{} did not answer {}", view.describe(Role::kFfn, ffn), text());
+}
+
+void RequestName::refused(const View& view, int ffn, const Header& reply) const {
+  const std::string peer = view.describe(Role::kFfn, ffn);
+  if (reply.kind != Kind::kFailure) throw RemoteError("{} sent a malformed reply to {}", peer, text());
+  const size_t bytes = std::min({size_t{reply.count}, reply.detail_words * sizeof(uint64_t), sizeof reply.detail});
+  throw RemoteError("{} failed {}: {}", peer, text(),
+                    std::string_view(reinterpret_cast<const char*>(reply.detail.data()), bytes));
+}
+
+void throw_replaced(const Rank& rank) {
+  throw Unavailable("{} has been replaced by another process", rank_name(rank.role(), rank.rank()));
+}
+
 Request::Turn::Turn(Request& request) : request_(request) {
   if (request.busy_.exchange(true, std::memory_order_acquire)) {
     throw InvalidArgument("stage {} is in use by another thread", request.stage_);
@@ -15,7 +46,9 @@ Request::Choosing::Choosing(Request& request) : choosing_(request.rank_.dependen
 }
 
 Request::Request(Rank& rank, int stage)
-    : rank_(rank), stage_(stage), handle_{.stage = stage, .incarnation = rank.incarnation()}, replies_(rank.peers()) {}
+    : rank_(rank), stage_(stage), handle_{.stage = stage, .incarnation = rank.incarnation()}, replies_(rank.peers()) {
+  dense_replies_.reserve(rank.peers());
+}
 
 const View& Request::current_view() {
   rank_.refresh(view_);
@@ -24,7 +57,7 @@ const View& Request::current_view() {
 
 void Request::check_free() const {
   rank_.check();
-  if (state_ == State::kWaiting) throw InvalidArgument("{} is still open; wait for it or cancel it first", describe());
+  if (state_ == State::kWaiting) name().still_open();
 }
 
 void Request::give_up() {
@@ -58,6 +91,17 @@ void Request::publish(Header& header) {
   for (const int ffn : SetBits(header.ranks)) view.wake_reader(ffn);
 }
 
+void Request::follow_device() {
+  const HeaderSlot& slot = rank_.control().slot(stage_);
+  Header header;
+  const bool open = slot.read(header) != 0 && header.kind != Kind::kNone && !slot.is_closed(header.sequence);
+  state_ = open ? State::kWaiting : State::kIdle;
+  if (std::exchange(handle_.sequence, header.sequence) != header.sequence) reported_ = 0;
+  handle_.layer = header.layer;
+  kind_ = header.kind;
+  readers_ = needed_ = header.ranks;
+}
+
 Handle Request::open_handle() const {
   if (state_ == State::kIdle) throw InvalidArgument("stage {} has no open request", stage_);
   return handle_;
@@ -65,22 +109,26 @@ Handle Request::open_handle() const {
 
 void Request::check_open(const Handle& handle, Kind kind) const {
   if (handle.incarnation != handle_.incarnation) throw InvalidArgument("the handle belongs to another rank");
-  if (state_ == State::kIdle || handle.sequence != handle_.sequence) {
-    throw InvalidArgument("the request for layer {} on stage {} is over: it was finished, cancelled or replaced",
-                          handle.layer, stage_);
-  }
-  if (kind == kind_) return;
-  throw InvalidArgument("{} needs {}", describe(), kind_ == Kind::kRouted ? "combine, not wait" : "wait, not combine");
+  if (state_ == State::kIdle || handle.sequence != handle_.sequence) RequestName{stage_, handle.layer}.over();
+  if (kind != kind_) name().of_other_kind(kind_);
 }
 
 uint64_t Request::await_replies(Nanos timeout) {
   state_ = State::kWaitFailed;  // Until `finish`.
   replied_ = 0;
-  if (!rank_.wait(timeout, [&] { return poll_replies(); })) {
-    const auto awaited = [&](int ffn) { return (outstanding_ & bit(ffn)) != 0; };
-    rank_.time_out(timeout, fmt::format("replies to {} from {}", describe(), view_->describe_all(Role::kFfn, awaited)));
-  }
+  if (!rank_.wait(timeout, [&] { return poll_replies(); })) name().timed_out(rank_, *view_, timeout, outstanding_);
   return replied_;
+}
+
+Attention::Replies Request::await_dense(TimeLimit timeout) {
+  dense_replies_.clear();
+  for (const int ffn : SetBits(await_replies(rank_.resolve(timeout)))) {
+    const PeerBlocks& blocks = reply_blocks(ffn);
+    Reply& reply = replies_[ffn];
+    if (!read_dense(reply.header, blocks.payload(stage_), blocks.block_bytes(), reply.tensors)) reject_reply(ffn);
+    dense_replies_.push_back({ffn, std::span(reply.tensors).first(reply.header.count)});
+  }
+  return dense_replies_;
 }
 
 bool Request::poll_replies() {
@@ -100,10 +148,10 @@ bool Request::poll_replies() {
     if (needed && peer.presence == Presence::kLost && ((reported_ & bit(ffn)) == 0 || reported != peer.incarnation)) {
       reported_ |= bit(ffn);
       reported = peer.incarnation;
-      throw PeerLost("{} did not answer {}", view_->describe(Role::kFfn, ffn), describe());
+      name().lost(*view_, ffn);
     }
   }
-  if (outstanding_ != 0 && cancelled_.load() == handle_.sequence) throw InvalidArgument("{} was cancelled", describe());
+  if (outstanding_ != 0 && cancelled_.load() == handle_.sequence) name().cancelled();
   return outstanding_ == 0;
 }
 
@@ -115,18 +163,11 @@ bool Request::read_reply(int ffn, const PeerView& peer) {
   const Header& header = reply.header;
   if (reply.version == 0 || header.sequence != handle_.sequence || header.incarnation != handle_.incarnation)
     return false;
-  if (header.kind == Kind::kFailure) {
-    const std::string_view reason(reinterpret_cast<const char*>(header.detail.data()),
-                                  std::min<size_t>(header.count, header.detail_words * sizeof(uint64_t)));
-    throw RemoteError("{} failed {}: {}", view_->describe(Role::kFfn, ffn), describe(), reason);
-  }
   if (header.kind != kind_) reject_reply(ffn);
   return true;
 }
 
-void Request::reject_reply(int ffn) const {
-  throw RemoteError("{} sent a malformed reply to {}", view_->describe(Role::kFfn, ffn), describe());
-}
+void Request::reject_reply(int ffn) const { name().refused(*view_, ffn, reply(ffn)); }
 
 void Request::finish() {
   // A reply to the open request changes only if a successor to this rank has been answered in its place.
@@ -136,9 +177,7 @@ void Request::finish() {
     if (slot.version() == replies_[ffn].version) continue;
     Header header;  // A link that was made again publishes the same reply again.
     const bool readable = rank_.wait(1s, [&] { return slot.read(header) != 0; });
-    if (!readable || header.incarnation != handle_.incarnation) {
-      throw Unavailable("{} has been replaced by another process", rank_name(Role::kAttention, rank_.rank()));
-    }
+    if (!readable || header.incarnation != handle_.incarnation) throw_replaced(rank_);
   }
   if (rank_.refused()) rank_.check();
   rank_.control().slot(stage_).close(handle_.sequence);
@@ -146,10 +185,14 @@ void Request::finish() {
   state_ = State::kIdle;
 }
 
+void Request::end_wait(uint64_t sequence) {
+  cancelled_.store(sequence);
+  rank_.wake_own_threads();
+}
+
 void Request::cancel(const Handle& handle) {
   if (handle.incarnation != rank_.incarnation()) throw InvalidArgument("the handle belongs to another rank");
-  cancelled_.store(handle.sequence);
-  rank_.wake_own_threads();
+  end_wait(handle.sequence);
   // Whoever has the turn leaves soon, unless it is waiting for a later request, which this one does not concern.
   const HeaderSlot& slot = rank_.control().slot(stage_);
   while (slot.sequence() == handle.sequence) {
@@ -161,10 +204,6 @@ void Request::cancel(const Handle& handle) {
     busy_.store(false, std::memory_order_release);
     return;
   }
-}
-
-std::string Request::describe() const {
-  return fmt::format("the request for layer {} on stage {}", handle_.layer, stage_);
 }
 
 }  // namespace afdlink

@@ -5,12 +5,30 @@
 
 #include "afdlink/client/attention.h"
 #include "afdlink/client/rank.h"
+#include "afdlink/proto/dense.h"
 
 namespace afdlink {
 
+// What can become of a request, in the same words on the CPU and the GPU.
+struct RequestName {
+  int stage = 0;
+  int layer = 0;
+
+  std::string text() const { return fmt::format("the request for layer {} on stage {}", layer, stage); }
+  [[noreturn]] void still_open() const;
+  [[noreturn]] void over() const;
+  [[noreturn]] void of_other_kind(Kind actual) const;
+  [[noreturn]] void cancelled() const;
+  [[noreturn]] void timed_out(const Rank& rank, const View& view, Nanos timeout, uint64_t awaited) const;
+  [[noreturn]] void lost(const View& view, int ffn) const;
+  // For a reply that is a failure, or else malformed.
+  [[noreturn]] void refused(const View& view, int ffn, const Header& reply) const;
+};
+[[noreturn]] void throw_replaced(const Rank& rank);
+
 class alignas(128) Request {
  public:
-  // Marks the stage as in use by this thread. Every method but `cancel` needs one.
+  // Marks the stage as in use by this thread. Every method but `cancel` and `end_wait` needs one.
   class Turn {
    public:
     explicit Turn(Request& request);
@@ -40,6 +58,10 @@ class alignas(128) Request {
   const ViewCache& last_view() const { return view_; }
   std::byte* payload() const { return rank_.payload(stage_); }
 
+  DensePlan plan(std::span<const Tensor> tensors) const {
+    return {tensors, payload(), rank_.group().request_bytes.value_or(0), "request_bytes"};
+  }
+
   // Throws unless the block may be rewritten: the last request is over, or a wait for it has failed.
   void check_free() const;
   // Call before rewriting the payload. Gives up a request that is still open.
@@ -48,11 +70,16 @@ class alignas(128) Request {
   // `needed` is an error.
   Handle post(Header& header, uint64_t needed);
 
+  // On a GPU rank, whose device posts and finishes its requests: catches up with what that has published.
+  void follow_device();
+
   Handle open_handle() const;
   // Throws unless the handle names the open request, of this kind.
   void check_open(const Handle& handle, Kind kind) const;
   // Returns the ranks that replied, once all that must have. If it throws, the request stays open and may be replaced.
   uint64_t await_replies(Nanos timeout);
+  // The same, for a dense request. The result is valid until the next call.
+  Attention::Replies await_dense(TimeLimit timeout);
   const Header& reply(int ffn) const { return replies_[ffn].header; }
   const PeerBlocks& reply_blocks(int ffn) const { return *view_->peers[ffn].blocks; }
   [[noreturn]] void reject_reply(int ffn) const;
@@ -60,6 +87,8 @@ class alignas(128) Request {
   void finish();
 
   void cancel(const Handle& handle);
+  // The half of that which ends another thread's wait.
+  void end_wait(uint64_t sequence);
 
  private:
   enum class State : uint8_t { kIdle, kWaiting, kWaitFailed };
@@ -68,12 +97,13 @@ class alignas(128) Request {
     Header header;
     uint64_t version = 0;
     uint64_t reported_loss = 0;  // The incarnation whose loss this request has raised already.
+    std::array<Tensor, kMaxTensors> tensors;
   };
 
   bool poll_replies();
   bool read_reply(int ffn, const PeerView& peer);
   void publish(Header& header);
-  std::string describe() const;
+  RequestName name() const { return {stage_, handle_.layer}; }
 
   Rank& rank_;
   const int stage_;
@@ -90,6 +120,7 @@ class alignas(128) Request {
   uint64_t outstanding_ = 0;
   uint64_t reported_ = 0;  // Ranks whose `reported_loss` is set.
   std::vector<Reply> replies_;
+  std::vector<RankTensors> dense_replies_;
 };
 
 }  // namespace afdlink

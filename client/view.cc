@@ -1,26 +1,59 @@
 #include "afdlink/client/view.h"
 
+#include "afdlink/base/bits.h"
+
 namespace afdlink {
 namespace {
 
-OutboxLayout layout_at(Place place, const Group& group, Role writer) {
-  return place == Place::kLocal ? outbox_layout(group, writer) : mirror_layout(group, writer);
+PeerBlocks::Origin map_origin(const Claim& reader, const Peer& peer, uint64_t first, std::vector<Fd>& descriptors) {
+  check_range("the number of a peer's descriptors", std::ssize(descriptors), 2, 2);
+  const Role writer = other(reader.role);
+  const OutboxLayout layout = (peer.place == Place::kLocal ? outbox_layout : mirror_layout)(reader.group, writer);
+  const Access access = reader.memory.on_gpu() ? Access::kWrite : Access::kRead;  // Not every GPU can pin less.
+  PeerBlocks::Origin origin{.control = {descriptors[0].get(), layout, access},
+                            .offset = first * layout.block_bytes,
+                            .allocation_bytes = layout.outbox_bytes()};
+  if (!peer.on_device) {
+    origin.payloads = Mapping(descriptors[1].get(), origin.offset, reader.group.stages * layout.block_bytes, access);
+  } else if (reader.memory.on_device()) {
+    origin.handle = std::move(descriptors[1]);
+  } else {
+    throw InvalidArgument("a rank in host memory was given a peer's device memory");
+  }
+  return origin;
 }
 
-int control_of(const std::vector<Fd>& descriptors) {
-  check_range("the number of a peer's descriptors", std::ssize(descriptors), 2, 2);
-  return descriptors[0].get();
+uint64_t first_block_for(const Claim& reader, const Peer& peer) {
+  return peer.place == Place::kLocal ? first_block(reader.group, other(reader.role), reader.rank) : 0;
 }
 
 }  // namespace
 
-PeerBlocks::PeerBlocks(const Group& group, Role writer, int reader, Place place, std::vector<Fd>& descriptors)
-    : control_(control_of(descriptors), layout_at(place, group, writer), Access::kRead),
-      block_bytes_(mirror_layout(group, writer).block_bytes) {
-  const uint64_t first = place == Place::kLocal ? first_block(group, writer, reader) : 0;
-  slots_ = &control_.slot(first);
-  payloads_ = Mapping(descriptors[1].get(), first * block_bytes_, group.stages * block_bytes_, Access::kRead);
-  if (place == Place::kLocal) bell_.emplace(descriptors[0].get());
+PeerBlocks::PeerBlocks(const Claim& reader, const Peer& peer, std::vector<Fd>& descriptors)
+    : origin_(map_origin(reader, peer, first_block_for(reader, peer), descriptors)),
+      slots_(&origin_.control.slot(first_block_for(reader, peer))),
+      payloads_(origin_.payloads.data()),
+      block_bytes_(mirror_layout(reader.group, other(reader.role)).block_bytes),
+      from_gpu_(peer.from_gpu) {
+  if (peer.place == Place::kLocal) bell_.emplace(descriptors[0].get());
+}
+
+void PeerBlocks::place_on_device(const std::byte* control, const std::byte* payloads) {
+  payloads_ = payloads;
+  device_slots_.store(reinterpret_cast<const uint64_t*>(control + origin_.control.offset_of(slots_)));
+}
+
+kernels::Standing PeerView::standing() const {
+  using kernels::Standing;
+  if (presence != Presence::kLive) return presence == Presence::kLost ? Standing::kLost : Standing::kAwaited;
+  if (suspect) return Standing::kSuspect;
+  return drain != 0 ? Standing::kDrained : Standing::kReady;
+}
+
+uint64_t View::undrained() const {
+  uint64_t ranks = 0;
+  for (int ffn = 0; ffn < std::ssize(peers); ++ffn) ranks |= peers[ffn].drain == 0 ? bit(ffn) : 0;
+  return ranks;
 }
 
 void View::wake_reader(int peer) const {

@@ -8,29 +8,47 @@
 #include <vector>
 
 #include "afdlink/base/waiting.h"
+#include "afdlink/kernels/routing.h"
 #include "afdlink/proto/block.h"
 #include "afdlink/proto/messages.h"
 
 namespace afdlink {
 
-// The blocks that one peer writes for this rank, one per stage: its own if it is on this node, and otherwise a mirror.
+// The blocks that one peer writes for this rank, one per stage: its own if it is in this domain, and otherwise a
+// mirror.
 class PeerBlocks {
  public:
-  // `descriptors` are those that came with the Peer message.
-  PeerBlocks(const Group& group, Role writer, int reader, Place place, std::vector<Fd>& descriptors);
+  // `descriptors` are those that came with the message.
+  PeerBlocks(const Claim& reader, const Peer& peer, std::vector<Fd>& descriptors);
 
   const HeaderSlot& slot(int stage) const { return slots_[stage]; }
-  const std::byte* payload(int stage) const { return payloads_.data() + stage * block_bytes_; }
+  // For a GPU rank, an address on its device.
+  const std::byte* payload(int stage) const { return payloads_ + stage * block_bytes_; }
   uint64_t block_bytes() const { return block_bytes_; }
   // Empty for a mirror.
   const std::optional<RemoteBell>& bell() const { return bell_; }
+  bool from_gpu() const { return from_gpu_; }
+
+  // ---- For a GPU rank, whose Accelerator makes the blocks reachable before any view has them
+  struct Origin {
+    ControlArea control;
+    Mapping payloads;  // If they are in host memory. Otherwise, they are at `offset` in the allocation of `handle`.
+    Fd handle;
+    uint64_t offset = 0;
+    uint64_t allocation_bytes = 0;
+  };
+  const Origin& origin() const { return origin_; }
+  void place_on_device(const std::byte* control, const std::byte* payloads);
+  const uint64_t* device_slots() const { return device_slots_.load(); }
 
  private:
-  ControlArea control_;
+  Origin origin_;
   const HeaderSlot* slots_;
+  const std::byte* payloads_;
   uint64_t block_bytes_;
-  Mapping payloads_;
   std::optional<RemoteBell> bell_;
+  bool from_gpu_;
+  std::atomic<const uint64_t*> device_slots_ = nullptr;
 };
 
 enum class Presence : uint8_t {
@@ -49,6 +67,7 @@ struct PeerView {
 
   // Whether it is worth waiting for when it is not needed.
   bool responsive() const { return presence == Presence::kLive && !suspect; }
+  kernels::Standing standing() const;
 };
 
 // For waking the server's poller.
@@ -62,6 +81,9 @@ struct View {
   std::vector<PeerView> peers;  // By rank of the other role.
   std::shared_ptr<const Doorbell> server;
   std::string trouble;  // What is down, for error messages.
+
+  // The FFN ranks that get every routed request, even with no rows in it.
+  uint64_t undrained() const;
 
   // Wakes whoever must act on a block that was just published for this peer.
   void wake_reader(int peer) const;

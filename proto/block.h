@@ -7,44 +7,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #include "afdlink/base/memory.h"
 #include "afdlink/base/waiting.h"
 #include "afdlink/proto/group.h"
+#include "afdlink/proto/header.h"
 
 namespace afdlink {
 
 // Covers shared memory, control messages and what servers put on a link. Peers must have the same one.
 inline constexpr uint32_t kFormatVersion = 1;
-
-enum class Kind : uint8_t {
-  kNone,     // Nothing to serve: never written, or given up by its sender.
-  kRouted,   // See layout.h.
-  kDense,    // See dense.h.
-  kFailure,  // A reply whose detail is the reason.
-};
-
-struct Header {
-  static constexpr size_t kFixedWords = 6;
-  static constexpr size_t kMaxDetailWords = 72;
-
-  // These two name a request. A reply repeats them, and counts only if both match.
-  uint64_t sequence = 0;
-  uint64_t incarnation = 0;
-  // A request's readers (in a mirror, those whose rows it holds), or a reply's contributors: a mask of FFN ranks.
-  uint64_t ranks = 0;
-  int64_t posted_ns = 0;  // When the request appeared on this node.
-  int32_t layer = 0;
-  uint32_t count = 0;  // Tokens, reply rows, tensors, or bytes of the reason.
-  uint64_t payload_bytes : 48 = 0;
-  Kind kind : 8 = Kind::kNone;
-  uint64_t detail_words : 8 = 0;
-  std::array<uint64_t, kMaxDetailWords> detail;  // Only `detail_words` of it are set, copied or sent.
-
-  size_t used_words() const { return kFixedWords + detail_words; }
-};
-static_assert(std::is_trivially_copyable_v<Header> && offsetof(Header, detail) == Header::kFixedWords * 8);
 
 // A header in shared memory, behind a sequence lock. The block's owner writes it; for a mirror, that is the server.
 // Everything but the detail is in the first cache line, the one that readers poll.
@@ -82,6 +54,10 @@ class alignas(128) HeaderSlot {
   void close(uint64_t sequence) { closed_.store(sequence, std::memory_order_release); }
   bool is_closed(uint64_t sequence) const { return closed_.load(std::memory_order_acquire) == sequence; }
 
+  // For a reply block's owner: the tickets of the requests that it last took and answered there.
+  std::atomic<uint64_t>& taken() { return taken_; }
+  std::atomic<uint64_t>& answered() { return answered_; }
+
  private:
   void load_words(Header& header, size_t first, size_t end) const {
     auto* target = reinterpret_cast<std::byte*>(&header);
@@ -94,17 +70,35 @@ class alignas(128) HeaderSlot {
   std::atomic<uint64_t> version_;  // Odd while the header is being written.
   std::array<std::atomic<uint64_t>, sizeof(Header) / 8> words_;
   alignas(128) std::atomic<uint64_t> closed_;  // Apart, so that closing does not disturb those who poll.
+  std::atomic<uint64_t> taken_;
+  std::atomic<uint64_t> answered_;
+
+  static void check_layout() {
+    static_assert(offsetof(HeaderSlot, words_) == SlotWords::kHeader * 8);
+    static_assert(offsetof(HeaderSlot, closed_) == SlotWords::kClosed * 8);
+    static_assert(offsetof(HeaderSlot, taken_) == SlotWords::kTaken * 8);
+    static_assert(offsetof(HeaderSlot, answered_) == SlotWords::kAnswered * 8);
+  }
 };
-static_assert(sizeof(HeaderSlot) == 768);
+static_assert(sizeof(HeaderSlot) == SlotWords::kSize * 8);
+
+// Which FFN ranks one of an attention rank's stages depends on, so that a drain can tell when nothing waits on a rank.
+struct alignas(64) Dependence {
+  // While a dispatch chooses its readers: a version no newer than that of the view which it uses. Otherwise zero.
+  std::atomic<uint64_t> choosing;
+  std::atomic<uint64_t> readers;  // Of the open request.
+};
 
 // The start of a control area. Only its owner writes it, except that others ring its bell.
 struct ControlHead {
   alignas(128) uint32_t format_version;
   alignas(128) Bell bell;  // A server's poller uses only its count of sleepers.
-  // Advanced after each publish, so that the server polls one word per rank instead of every header.
+  // Changed after each publish, so that the server polls one word per rank instead of every header.
   alignas(128) std::atomic<uint64_t> publications;
+  // Only its owner reads these. They are here because its GPU may be the one that writes them.
+  alignas(128) std::array<Dependence, kMaxStages> dependences;
 };
-static_assert(sizeof(ControlHead) == 384 && offsetof(ControlHead, publications) == 256);
+static_assert(sizeof(ControlHead) == 1408 && offsetof(ControlHead, publications) == 256);
 
 // An attention rank has a block per stage. An FFN rank has `stages` consecutive blocks per attention rank.
 struct OutboxLayout {
@@ -137,6 +131,8 @@ class ControlArea {
   ControlArea(int fd, const OutboxLayout& layout, Access access);
 
   ControlHead& head() const { return *reinterpret_cast<ControlHead*>(mapping_.data()); }
+  uint64_t bytes() const { return mapping_.size(); }
+  uint64_t offset_of(const void* field) const { return static_cast<const std::byte*>(field) - mapping_.data(); }
   HeaderSlot& slot(uint64_t block) const {
     return reinterpret_cast<HeaderSlot*>(mapping_.data() + sizeof(ControlHead))[block];
   }

@@ -58,11 +58,17 @@ void DensePlan::check_sources() const {
 }
 
 void DensePlan::write(Header& header) const {
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (tensors_[i].data != block_ + offsets_[i]) copy_in(block_ + offsets_[i], tensors_[i].data, bytes_[i]);
+  }
+  describe(header);
+}
+
+void DensePlan::describe(Header& header) const {
   size_t words = 0;
   uint64_t end = 0;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const Tensor& tensor = tensors_[i];
-    if (tensor.data != block_ + offsets_[i]) copy_in(block_ + offsets_[i], tensor.data, bytes_[i]);
     end = offsets_[i] + bytes_[i];
     header.detail[words++] =
         std::bit_cast<uint64_t>(TensorWord{tensor.dtype, static_cast<uint32_t>(tensor.shape.size())});

@@ -28,6 +28,10 @@ class DensePlan {
   void check_sources() const;
   // Copies the tensors that are not in place already, and describes all of them in `header`.
   void write(Header& header) const;
+  // For a caller that copies them itself.
+  void describe(Header& header) const;
+  uint64_t offset(size_t tensor) const { return offsets_[tensor]; }
+  uint64_t bytes(size_t tensor) const { return bytes_[tensor]; }
 
  private:
   std::span<const Tensor> tensors_;

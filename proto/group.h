@@ -11,8 +11,6 @@
 
 namespace afdlink {
 
-inline constexpr int kMaxAttentionRanks = 256;
-inline constexpr int kMaxStages = 16;
 inline constexpr int kMaxHidden = 1 << 20;
 inline constexpr int kMaxTokens = 1 << 20;
 inline constexpr int kMaxExperts = 1 << 14;

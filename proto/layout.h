@@ -11,6 +11,8 @@ namespace afdlink {
 enum class Float : uint8_t { kBfloat16, kFloat16, kFloat32 };
 enum class Wire : uint8_t { kUnchanged, kFp8E4m3 };
 
+inline constexpr int kMaxAttentionRanks = 256;
+inline constexpr int kMaxStages = 16;
 inline constexpr int kMaxFfnRanks = 64;  // A set of them is one 64-bit mask.
 inline constexpr int kMaxTopk = 64;
 inline constexpr uint64_t kCacheLine = 64;

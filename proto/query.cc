@@ -6,7 +6,8 @@ namespace afdlink {
 namespace {
 
 template <typename Answer>
-Answer query(Network::Scope scope, const std::string& address, const Message& request) {
+Answer query(Network::Scope scope, const std::string& address, const Message& request,
+             std::initializer_list<int> descriptors = {}) {
   SocketNetwork network;
   std::optional<Message> answer;
   std::string failure = "no answer came in 5 s";
@@ -21,7 +22,7 @@ Answer query(Network::Scope scope, const std::string& address, const Message& re
         network.loop().stop();
       });
   const Subscription deadline = network.every(5s, [&] { network.loop().stop(); });
-  channel->send(request);
+  channel->send(request, descriptors);
   network.loop().run();
 
   if (answer && std::holds_alternative<Answer>(*answer)) return std::get<Answer>(*answer);
@@ -35,6 +36,10 @@ Answer query(Network::Scope scope, const std::string& address, const Message& re
 
 Cluster query_scheduler(const std::string& address, const Message& request) {
   return query<Cluster>(Network::Scope::kCluster, address, request);
+}
+
+void probe_server(const std::string& socket_path, int dma_buf) {
+  query<Probe>(Network::Scope::kNode, socket_path, Probe{}, {dma_buf});
 }
 
 Traffic query_server(const std::string& socket_path) {

@@ -9,5 +9,6 @@ namespace afdlink {
 
 Cluster query_scheduler(const std::string& address, const Message& request = StatusQuery{});
 Traffic query_server(const std::string& socket_path);
+void probe_server(const std::string& socket_path, int dma_buf);
 
 }  // namespace afdlink

@@ -14,11 +14,6 @@ namespace {
 // A batch this large would not stay in a last-level cache until its experts read it.
 constexpr uint64_t kStreamingBytes = 16 << 20;
 
-int64_t id_at(const Routing& routing, uint64_t index) {
-  return routing.wide_ids ? static_cast<const int64_t*>(routing.ids)[index]
-                          : static_cast<const int32_t*>(routing.ids)[index];
-}
-
 float weight_at(const Routing& routing, uint64_t index) {
   return with_float(routing.weight_type, [&]<Float Type>() { return load<Type>(routing.weights, index); });
 }
@@ -35,25 +30,24 @@ void fill_padding(const RoutedLayout& layout, const Rows& rows, std::byte* token
 
 }  // namespace
 
-std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routing, const ReplicaTable& table,
-                                Route* routes, uint64_t* row_readers) {
-  const int64_t experts = std::ssize(table.starts) - 1;
+std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routing, const Replicas& replicas,
+                                const Standing* standings, Route* routes, uint64_t* row_readers) {
   std::array<int64_t, kMaxTopk> ids;
   for (uint64_t token = 0; token < routing.tokens; ++token, routes += layout.topk) {
     uint64_t readers = 0;
     for (uint64_t k = 0; k < layout.topk; ++k) {
-      const int64_t id = ids[k] = id_at(routing, token * layout.topk + k);
+      const int64_t id = ids[k] = routing.id(token * layout.topk + k);
       routes[k] = {};
       if (id == -1) continue;
-      const uint32_t replicas = id >= 0 && id < experts ? table.starts[id + 1] - table.starts[id] : 0;
-      if (replicas == 0) return Unroutable{token, id};
+      const Route replica = replicas.choose(id, standings, token + routing.sender);
+      if (replica.ffn_rank == Route::kNobody) return Unroutable{token, id};
 
       const float weight = weight_at(routing, token * layout.topk + k);
       if (const uint64_t first = std::find(ids.data(), &ids[k], id) - ids.data(); first != k) {
         routes[first].weight += weight;
         continue;
       }
-      routes[k] = table.replicas[table.starts[id] + (replicas == 1 ? 0 : (token + routing.sender) % replicas)];
+      routes[k] = replica;
       routes[k].weight = weight;
       readers |= uint64_t{1} << routes[k].ffn_rank;
     }

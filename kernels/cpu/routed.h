@@ -8,26 +8,11 @@
 #include <span>
 #include <vector>
 
-#include "afdlink/proto/layout.h"
+#include "afdlink/kernels/routing.h"
 
 namespace afdlink::kernels {
 
 // ---- pack (attention)
-
-// Where each expert may be served: expert e by replicas[starts[e]] up to replicas[starts[e + 1]]. Weights are unused.
-struct ReplicaTable {
-  std::vector<uint32_t> starts;
-  std::vector<Route> replicas;
-};
-
-struct Routing {
-  uint64_t tokens = 0;
-  const void* ids = nullptr;  // [tokens][topk]
-  bool wide_ids = false;      // int64 rather than int32.
-  const void* weights = nullptr;
-  Float weight_type = Float::kFloat32;
-  uint64_t sender = 0;  // Token t takes replica (t + sender) modulo their number.
-};
 
 // An id that is out of range, or that has no replica.
 struct Unroutable {
@@ -37,8 +22,8 @@ struct Unroutable {
 
 // Fills routes[tokens][topk], and for each token the mask of FFN ranks that need its row. A repeated id keeps its first
 // place, with the weights added.
-std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routing, const ReplicaTable& table,
-                                Route* routes, uint64_t* row_readers);
+std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routing, const Replicas& replicas,
+                                const Standing* standings, Route* routes, uint64_t* row_readers);
 
 // Writes a request. With `scales`, `x` is quantised already.
 void pack(const RoutedLayout& layout, const Route* routes, std::span<const uint64_t> row_readers, const std::byte* x,

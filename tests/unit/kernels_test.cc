@@ -8,6 +8,7 @@
 #include "afdlink/kernels/cpu/rows.h"
 #include "afdlink/kernels/reference.h"
 #include "support/expect.h"
+#include "support/random_rows.h"
 
 namespace afdlink::kernels {
 namespace {
@@ -52,23 +53,7 @@ class Target : public ::testing::TestWithParam<int64_t> {
   Target() { hwy::SetSupportedTargetsForTest(GetParam()); }
   ~Target() override { hwy::SetSupportedTargetsForTest(0); }
 
-  // Ordinary values at some scale, values that tie when they are rounded, or any bits at all.
-  Bytes random_row(Float type, uint64_t hidden) {
-    Bytes row(hidden * size_of(type));
-    const uint64_t kind = random_() % 4;
-    const int exponent = static_cast<int>(random_() % 60) - 40;
-    std::vector<float> values(hidden);
-    for (float& value : values) {
-      const auto steps = static_cast<float>(static_cast<int>(random_() % 57) - 28);
-      value = kind == 0
-                  ? std::ldexp(steps, 4 - static_cast<int>(random_() % 16))
-                  : std::ldexp(std::normal_distribution<float>()(random_), exponent - static_cast<int>(random_() % 20));
-    }
-    if (kind == 1) values[random_() % hidden] = std::array{INFINITY, -INFINITY, NAN, -0.0F}[random_() % 4];
-    reference::narrow(type, values, row.data());
-    if (kind == 2) std::ranges::generate(row, [&] { return static_cast<std::byte>(random_()); });
-    return row;
-  }
+  Bytes random_row(Float type, uint64_t hidden) { return test::random_row(random_, type, hidden); }
 
   void for_random_rows(const std::function<void(Float, uint64_t)>& check) {
     for (const Float type : {Float::kBfloat16, Float::kFloat16, Float::kFloat32}) {
@@ -102,15 +87,7 @@ TEST_P(Target, QuantisesLikeTheReference) {
 TEST_P(Target, QuantisesEverySixteenBitValueLikeTheReference) {
   for (const Float type : {Float::kBfloat16, Float::kFloat16}) {
     for (const float largest : {448.0F, 1.0F, 300.0F}) {
-      std::vector<float> values;
-      for (uint32_t bits = 0; bits < 0x10000; ++bits) {
-        if (values.size() % kScaleGroup == 0) values.push_back(largest);
-        const float value = type == Float::kFloat16 ? from_float16(bits) : from_bfloat16(bits);
-        if (std::abs(value) <= largest) values.push_back(value);
-      }
-      Bytes row(2 * values.size());
-      reference::narrow(type, values, row.data());
-      expect_quantised_like_the_reference(type, row);
+      expect_quantised_like_the_reference(type, test::every_value_up_to(type, largest));
     }
   }
 }

@@ -1,0 +1,236 @@
+// The work on one row. A warp takes a segment at a time: each lane has a few chunks of 16 bytes, which it loads before
+// it uses any, and neighbouring lanes have neighbouring chunks.
+#pragma once
+
+#include <cstddef>
+
+#include "afdlink/kernels/gpu/grid.h"
+#include "afdlink/kernels/numbers.h"
+
+namespace afdlink::gpu {
+
+struct alignas(16) Chunk {
+  std::array<uint32_t, 4> words;
+};
+
+struct Segment {
+  static constexpr uint32_t kChunks = 4;
+  static constexpr uint32_t kBytes = kChunks * kWarp * sizeof(Chunk);
+
+  static constexpr uint32_t count(uint64_t row_bytes) { return pieces(row_bytes, kBytes); }
+
+  AFDLINK_DEVICE static uint64_t offset(uint32_t index, uint32_t chunk) {
+    return uint64_t{index} * kBytes + (chunk * kWarp + lane()) * sizeof(Chunk);
+  }
+
+  AFDLINK_DEVICE static Segment filled(uint32_t word) {
+    Segment segment;
+    AFDLINK_UNROLL
+    for (Chunk& chunk : segment.chunks) chunk = {{word, word, word, word}};
+    return segment;
+  }
+
+  // Zeros lie past the row's end.
+  AFDLINK_DEVICE static Segment load(const std::byte* row, uint64_t bytes, uint32_t index) {
+    Segment segment = filled(0);
+    if (is_aligned(row, bytes)) {
+      AFDLINK_UNROLL
+      for (uint32_t i = 0; i < kChunks; ++i) {
+        if (offset(index, i) < bytes) segment.chunks[i] = *reinterpret_cast<const Chunk*>(row + offset(index, i));
+      }
+    } else {
+      AFDLINK_UNROLL
+      for (uint32_t i = 0; i < kChunks; ++i) segment.chunks[i] = load_bytes(row, offset(index, i), bytes);
+    }
+    return segment;
+  }
+
+  AFDLINK_DEVICE void store(std::byte* row, uint64_t bytes, uint32_t index) const {
+    if (is_aligned(row, bytes)) {
+      AFDLINK_UNROLL
+      for (uint32_t i = 0; i < kChunks; ++i) {
+        if (offset(index, i) < bytes) *reinterpret_cast<Chunk*>(row + offset(index, i)) = chunks[i];
+      }
+    } else {
+      AFDLINK_UNROLL
+      for (uint32_t i = 0; i < kChunks; ++i) store_bytes(chunks[i], row, offset(index, i), bytes);
+    }
+  }
+
+  std::array<Chunk, kChunks> chunks;
+
+ private:
+  using Halves = std::array<uint64_t, 2>;
+
+  AFDLINK_DEVICE static bool is_aligned(const std::byte* row, uint64_t bytes) {
+    return (reinterpret_cast<uintptr_t>(row) | bytes) % sizeof(Chunk) == 0;
+  }
+
+  // A row of an odd size or place takes these. They shift bytes through the chunk, since indexing it would take it out
+  // of its registers.
+  AFDLINK_DEVICE static Chunk load_bytes(const std::byte* row, uint64_t first, uint64_t bytes) {
+    Halves halves{};
+    AFDLINK_NO_UNROLL
+    for (uint64_t at = first; at < first + sizeof(Chunk); ++at) {
+      const uint64_t byte = at < bytes ? static_cast<uint64_t>(row[at]) : 0;
+      halves = {halves[0] >> 8 | halves[1] << 56, halves[1] >> 8 | byte << 56};
+    }
+    return std::bit_cast<Chunk>(halves);
+  }
+
+  AFDLINK_DEVICE static void store_bytes(const Chunk& chunk, std::byte* row, uint64_t first, uint64_t bytes) {
+    auto halves = std::bit_cast<Halves>(chunk);
+    AFDLINK_NO_UNROLL
+    for (uint64_t at = first; at < first + sizeof(Chunk) && at < bytes; ++at) {
+      row[at] = static_cast<std::byte>(halves[0]);
+      halves = {halves[0] >> 8 | halves[1] << 56, halves[1] >> 8};
+    }
+  }
+};
+
+// A row as it travels and as experts get it: the segments of its values, then those of its scales.
+struct WireRow {
+  static constexpr uint32_t segments(const RoutedLayout& layout) {
+    return Segment::count(layout.value_bytes()) + Segment::count(layout.scale_bytes());
+  }
+
+  AFDLINK_DEVICE WireRow(const RoutedLayout& layout, uint32_t segment)
+      : is_scales(segment >= Segment::count(layout.value_bytes())),
+        index(is_scales ? segment - Segment::count(layout.value_bytes()) : segment),
+        bytes(is_scales ? layout.scale_bytes() : layout.value_bytes()),
+        offset(is_scales ? layout.scales_offset() : 0) {}
+
+  bool is_scales;
+  uint32_t index;   // Within that part.
+  uint64_t bytes;   // Of that part.
+  uint64_t offset;  // Of that part, within a block's row.
+};
+
+template <Float Type>
+using Values = std::array<float, sizeof(Chunk) / size_of(Type)>;
+
+template <Float Type>
+AFDLINK_DEVICE float widen(uint32_t bits) {
+  if constexpr (Type == Float::kFloat32) {
+    return kernels::float_of(bits);
+  } else {
+    return Type == Float::kBfloat16 ? kernels::from_bfloat16(bits) : widen_half(bits);
+  }
+}
+
+template <Float Type>
+AFDLINK_DEVICE Values<Type> widen(const Chunk& chunk) {
+  constexpr uint32_t kPerWord = 4 / size_of(Type);
+  Values<Type> values;
+  AFDLINK_UNROLL
+  for (uint32_t i = 0; i < values.size(); ++i) values[i] = widen<Type>(chunk.words[i / kPerWord] >> i % kPerWord * 16);
+  return values;
+}
+
+template <Float Type>
+AFDLINK_DEVICE Chunk narrow(const Values<Type>& values) {
+  Chunk chunk;
+  AFDLINK_UNROLL
+  for (uint32_t i = 0; i < chunk.words.size(); ++i) {
+    if constexpr (Type == Float::kFloat32) {
+      chunk.words[i] = kernels::bits_of(kernels::canonical(values[i]));
+    } else if constexpr (Type == Float::kBfloat16) {
+      chunk.words[i] = kernels::to_bfloat16(values[2 * i]) | uint32_t{kernels::to_bfloat16(values[2 * i + 1])} << 16;
+    } else {
+      chunk.words[i] = kernels::to_float16(values[2 * i]) | uint32_t{kernels::to_float16(values[2 * i + 1])} << 16;
+    }
+  }
+  return chunk;
+}
+
+#ifndef AFDLINK_HARDWARE_FP8
+AFDLINK_DEVICE uint32_t to_fp8_pair(float low, float high) { return kernels::to_fp8(low) | kernels::to_fp8(high) << 8; }
+#endif
+
+// Quantises one segment of a plain row into a block's row.
+template <Float Type>
+AFDLINK_DEVICE void quantise(const RoutedLayout& layout, const Segment& segment, uint32_t index, std::byte* row) {
+  constexpr uint32_t kValues = Values<Type>().size();
+  struct alignas(kValues) Codes {
+    std::array<uint32_t, kValues / 4> words;
+  };
+  AFDLINK_UNROLL
+  for (uint32_t i = 0; i < Segment::kChunks; ++i) {
+    const Values<Type> values = widen<Type>(segment.chunks[i]);
+    uint32_t largest = 0;  // As bits, which put infinities and NaNs above every number.
+    AFDLINK_UNROLL
+    for (const float value : values) {
+      const uint32_t magnitude = kernels::bits_of(value) & kernels::kMagnitudeMask;
+      largest = magnitude > largest ? magnitude : largest;
+    }
+    largest = ~least(~largest, kScaleGroup / kValues);
+    const bool finite = largest < kernels::kInfinityBits;
+    const kernels::Fp8Scale scale(kernels::float_of(largest));
+
+    Codes codes;
+    AFDLINK_UNROLL
+    for (uint32_t word = 0; word < codes.words.size(); ++word) {
+      const auto pair = [&](uint32_t at) {
+        return to_fp8_pair(values[at] * scale.factor, values[at + 1] * scale.factor);
+      };
+      codes.words[word] = finite ? pair(4 * word) | pair(4 * word + 2) << 16 : kernels::kFp8Nan * 0x01010101U;
+    }
+    // The values are padded to a whole word, but no further.
+    const uint64_t first = Segment::offset(index, i) / size_of(Type);
+    if (first + kValues <= layout.scales_offset()) {
+      *reinterpret_cast<Codes*>(row + first) = codes;
+    } else if (first < layout.hidden) {
+      *reinterpret_cast<uint32_t*>(row + first) = codes.words[0];
+    }
+    if (first < layout.hidden && first % kScaleGroup == 0) {
+      reinterpret_cast<float*>(row + layout.scales_offset())[first / kScaleGroup] =
+          finite ? scale.scale : kernels::float_of(kernels::kNanBits);
+    }
+  }
+}
+
+// Up to 64 weighted rows, of which term i is held by lane i % kWarp.
+struct Terms {
+  static constexpr uint32_t kRounds = 64 / kWarp;
+
+  std::array<const std::byte*, kRounds> rows;  // Null where there is none.
+  std::array<float, kRounds> weights;
+};
+
+// One segment of out = round(((start + w0 * row0) + w1 * row1) + ...), in fp32 with no fused multiply-add.
+template <Float Type>
+AFDLINK_DEVICE void sum_rows(float start, const Terms& terms, uint64_t bytes, uint32_t index, std::byte* out) {
+  std::array<Values<Type>, Segment::kChunks> sums;
+  AFDLINK_UNROLL
+  for (Values<Type>& sum : sums) {
+    AFDLINK_UNROLL
+    for (float& value : sum) value = start;
+  }
+  const auto add = [&](const Segment& segment, float weight) {
+    AFDLINK_UNROLL
+    for (uint32_t i = 0; i < Segment::kChunks; ++i) {
+      const Values<Type> values = widen<Type>(segment.chunks[i]);
+      AFDLINK_UNROLL
+      for (uint32_t v = 0; v < values.size(); ++v) sums[i][v] += weight * values[v];
+    }
+  };
+  AFDLINK_UNROLL
+  for (uint32_t round = 0; round < Terms::kRounds; ++round) {
+    // Two at a time, for twice the loads in flight.
+    for (uint64_t left = ballot(terms.rows[round] != nullptr); left != 0; left &= left - 1) {
+      const uint32_t one = lowest_bit(left);
+      left &= left - 1;
+      const uint32_t two = left != 0 ? lowest_bit(left) : one;
+      const Segment first = Segment::load(shuffle(terms.rows[round], one), bytes, index);
+      const Segment second = Segment::load(shuffle(terms.rows[round], two), two != one ? bytes : 0, index);
+      add(first, shuffle(terms.weights[round], one));
+      if (two != one) add(second, shuffle(terms.weights[round], two));
+    }
+  }
+  Segment result;
+  AFDLINK_UNROLL
+  for (uint32_t i = 0; i < Segment::kChunks; ++i) result.chunks[i] = narrow<Type>(sums[i]);
+  result.store(out, bytes, index);
+}
+
+}  // namespace afdlink::gpu
