@@ -3,11 +3,14 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cc module.cc)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS arrays.cc gpu.cc module.cc)
 target_compile_options(nanobind-static PRIVATE -w)
 target_link_libraries(_native PRIVATE afdlink::client)
 
 if(SKBUILD)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  set_property(TARGET afdlink APPEND PROPERTY INSTALL_RPATH
+               $ORIGIN/../lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages/afdlink/lib)
   install(TARGETS _native DESTINATION afdlink)
   # One copy for local_cluster, which cannot count on PATH, and one for the shell.
   install(TARGETS afdlink DESTINATION afdlink/bin)

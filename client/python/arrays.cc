@@ -39,8 +39,6 @@ class Reserve {
 
 template <typename Result, typename Array>
 Result describe(const Array& array) {
-  if (array.device_type() != nb::device::cpu::value)
-    throw InvalidArgument("a tensor is not in CPU memory, and the rank is");
   const nb::dlpack::dtype dtype = array.dtype();
   const Result tensor{
       array.data(), {dtype.code, dtype.bits, dtype.lanes}, Shape(std::span(array.shape_ptr(), array.ndim()))};
@@ -51,10 +49,18 @@ Result describe(const Array& array) {
   return tensor;
 }
 
+const auto& on_cpu(const auto& array) {
+  if (array.device_type() != nb::device::cpu::value)
+    throw InvalidArgument("a tensor is not in CPU memory, and the rank is");
+  return array;
+}
+
 }  // namespace
 
-Tensor tensor_of(const Input& array) { return describe<Tensor>(array); }
-MutableTensor tensor_of(const Output& array) { return describe<MutableTensor>(array); }
+Tensor unchecked_tensor(const Input& array) { return describe<Tensor>(array); }
+MutableTensor unchecked_tensor(const Output& array) { return describe<MutableTensor>(array); }
+Tensor tensor_of(const Input& array) { return describe<Tensor>(on_cpu(array)); }
+MutableTensor tensor_of(const Output& array) { return describe<MutableTensor>(on_cpu(array)); }
 
 Kept allocate(Dtype dtype, const Shape& shape) {
   const uint64_t bytes = byte_size(dtype, shape).value_or(0);
@@ -84,7 +90,7 @@ void copy_into(const MutableTensor& target, const Tensor& source) {
     std::memcpy(target.data, source.data, bytes);
 }
 
-nb::object to_capsule(Kept kept) {
+nb::object to_capsule(Kept kept, const DlpackDevice& device) {
   using Owner = std::shared_ptr<const void>;
   const nb::capsule owner(new Owner(std::move(kept.owner)),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });
@@ -92,7 +98,7 @@ nb::object to_capsule(Kept kept) {
   std::array<size_t, Shape::kMaxDims> dims{};
   std::ranges::copy(shape.dims(), dims.begin());
   return Output(data, shape.size(), dims.data(), owner, nullptr, {dtype.code, dtype.bits, dtype.lanes},
-                nb::device::cpu::value)
+                std::get<0>(device), std::get<1>(device))
       .cast(nb::rv_policy::reference);
 }
 

@@ -1,75 +1,17 @@
 // afdlink._native: the C++ API on DLPack capsules. The package's Python files give it its public form.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include "afdlink/client/afdlink.h"
-#include "arrays.h"
+#include "binding.h"
 
 namespace afdlink::python {
 namespace {
 
-using nb::literals::operator""_a;
-using Limit = std::optional<double>;
-using Ranks = std::optional<std::vector<int64_t>>;
 using OutputsByRank = std::optional<std::map<int, std::vector<Output>>>;
 using KeptByRank = std::vector<std::pair<int, std::vector<Kept>>>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-// A number that is out of range is the caller's error, not a TypeError.
-int narrow(const char* what, int64_t value) {
-  check_range(what, value, INT_MIN, INT_MAX);
-  return static_cast<int>(value);
-}
-
-std::vector<int> narrow(const char* what, const std::vector<int64_t>& values) {
-  std::vector<int> narrowed(values.size());
-  std::ranges::transform(values, narrowed.begin(), [&](int64_t value) { return narrow(what, value); });
-  return narrowed;
-}
-
-TimeLimit limit(Limit seconds) { return seconds ? TimeLimit(*seconds) : std::nullopt; }
-
-template <typename Function>
-auto without_gil(Function&& function) {
-  const nb::gil_scoped_release release;
-  return function();
-}
-
-RankOptions rank_options(const std::string& socket, Limit timeout) {
-  // Only the main thread runs signal handlers.
-  const auto main_thread =
-      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  return {socket, limit(timeout), [main_thread] {
-            if (PyThread_get_thread_ident() != main_thread) return;
-            const nb::gil_scoped_acquire gil;
-            if (PyErr_CheckSignals() != 0) throw nb::python_error();
-          }};
-}
 
 std::vector<Tensor> tensors_of(const std::vector<Input>& arrays) {
   std::vector<Tensor> tensors;
   tensors.reserve(arrays.size());
   for (const Input& array : arrays) tensors.push_back(tensor_of(array));
   return tensors;
-}
-
-// Each is (a tensor of the dtype, the shape).
-using Likes = std::vector<std::tuple<Input, std::vector<int64_t>>>;
-
-std::vector<Tensor> tensors_like(const Likes& likes) {
-  std::vector<Tensor> tensors;
-  for (const auto& [sample, shape] : likes) tensors.push_back({nullptr, tensor_of(sample).dtype, Shape(shape)});
-  return tensors;
-}
-
-nb::list lend(std::span<const MutableTensor> tensors, const std::shared_ptr<const void>& owner) {
-  nb::list capsules;
-  for (const MutableTensor& tensor : tensors) capsules.append(to_capsule({tensor, owner}));
-  return capsules;
 }
 
 // Copies dense tensors into `out`, and returns nothing; or borrows them from a `lender`; or copies them to new memory.
@@ -148,16 +90,6 @@ void bind_group(nb::module_& module) {
       });
 }
 
-template <typename Role>
-nb::class_<Role> bind_rank(nb::module_& module, const char* name) {
-  return nb::class_<Role>(module, name)
-      .def(
-          "wait_ready", [](Role& self, Limit timeout) { self.wait_ready(limit(timeout)); }, "timeout"_a.none(),
-          WithoutGil())
-      .def("check", &Role::check)
-      .def("close", &Role::close, WithoutGil());
-}
-
 nb::object combine(Attention& self, const Handle& handle, const std::optional<Output>& out, Limit timeout) {
   const Group& group = self.group();
   Kept result = out ? Kept{tensor_of(*out)} : allocate(dtype_of(group.dtype), {handle.tokens, group.hidden});
@@ -177,7 +109,8 @@ nb::dict wait(Attention& self, const Handle& handle, const OutputsByRank& out, b
 void bind_attention(nb::module_& module) {
   nb::class_<Handle>(module, "Handle", "Names one request.")
       .def_ro("stage", &Handle::stage)
-      .def_ro("layer", &Handle::layer);
+      .def_ro("layer", &Handle::layer)
+      .def_ro("tokens", &Handle::tokens);
 
   bind_rank<Attention>(module, "Attention")
       .def("__init__",
@@ -198,9 +131,8 @@ void bind_attention(nb::module_& module) {
       .def(
           "send",
           [](Attention& self, const std::vector<Input>& tensors, int64_t stage, int64_t layer, const Ranks& to) {
-            const std::vector<int> ranks = to ? narrow("a rank in `to`", *to) : std::vector<int>();
-            return self.send(tensors_of(tensors), {narrow("stage", stage), narrow("layer", layer),
-                                                   to ? std::optional(std::span(ranks)) : std::nullopt});
+            const RankList ranks("a rank in `to`", to);
+            return self.send(tensors_of(tensors), {narrow("stage", stage), narrow("layer", layer), ranks.span()});
           },
           "tensors"_a, "stage"_a, "layer"_a, "to"_a.none(), WithoutGil())
       .def("wait", wait, "handle"_a, "out"_a.noconvert().none(), "copy"_a, "timeout"_a.none())
@@ -231,12 +163,6 @@ nb::object integers(std::span<const Integer> values) {
   Kept kept = allocate(kInt64, {std::ssize(values)});
   std::ranges::copy(values, static_cast<int64_t*>(kept.tensor.data));
   return to_capsule(std::move(kept));
-}
-
-nb::list to_list(std::span<const OpenRequest> requests) {
-  nb::list list;
-  for (const auto& [sender, stage, layer] : requests) list.append(nb::make_tuple(sender, stage, layer));
-  return list;
 }
 
 void bind_batch(nb::module_& module) {
@@ -271,17 +197,16 @@ void bind_ffn(nb::module_& module) {
           "__init__",
           [](Ffn* self, const Group& group, int64_t rank, const std::string& socket, double timeout,
              std::optional<int64_t> max_batch_rows, double linger) {
-            check_range("max_batch_rows", max_batch_rows.value_or(0), 0, INT64_MAX);
-            const FfnOptions options{rank_options(socket, timeout), max_batch_rows, Seconds(linger)};
+            const FfnOptions options = ffn_options(socket, timeout, max_batch_rows, linger);
             without_gil([&] { new (self) Ffn(group, narrow("the rank", rank), options); });
           },
           "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a)
       .def(
           "receive",
           [](Ffn& self, std::optional<int64_t> stage, const Ranks& senders, int64_t align, Limit timeout) {
-            const std::vector<int> ranks = senders ? narrow("a rank in senders", *senders) : std::vector<int>();
-            return self.receive({.stage = stage ? std::optional(narrow("stage", *stage)) : std::nullopt,
-                                 .senders = senders ? std::optional(std::span(ranks)) : std::nullopt,
+            const RankList ranks("a rank in senders", senders);
+            return self.receive({.stage = narrow("stage", stage),
+                                 .senders = ranks.span(),
                                  .align = narrow("align", align),
                                  .gather = false,
                                  .timeout = limit(timeout)});
@@ -311,4 +236,5 @@ NB_MODULE(_native, module) {
   bind_attention(module);
   bind_batch(module);
   bind_ffn(module);
+  bind_gpu(module);
 }

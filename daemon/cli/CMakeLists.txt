@@ -1,5 +1,5 @@
 # What the commands share with the tests and benchmarks.
-afdlink_layer(cli local_cluster.cc process.cc workload.cc)
+afdlink_layer(cli local_cluster.cc process.cc workbench.cc workload.cc)
 target_link_libraries(afdlink_cli PUBLIC afdlink::client afdlink::kernels)
 
 add_executable(afdlink main.cc daemon.cc demo.cc demo_ranks.cc drain.cc scheduler.cc server.cc status.cc up.cc)

@@ -134,12 +134,16 @@ void run_demo(const DemoFlags& flags) {
     }
     progress.show(total);
   };
-  const auto socket = [&](Role role, int rank) { return cluster.sockets()[node_of(role, rank, flags.nodes)]; };
+  const auto seat = [&](Role role, int rank) {
+    Seat own{rank, cluster.sockets()[node_of(role, rank, flags.nodes)]};
+    if (flags.device != "cpu") own.gpu = {flags.device, flags.memory};
+    return own;
+  };
   for (int rank = 0; rank < flags.ffn; ++rank) {
-    ranks.emplace_front([&] { serve_experts(group, rank, socket(Role::kFfn, rank), board); });
+    ranks.emplace_front([&] { serve_experts(group, seat(Role::kFfn, rank), board); });
   }
   for (int rank = 0; rank < flags.attention; ++rank) {
-    ranks.emplace_front([&] { decode(group, rank, socket(Role::kAttention, rank), board); });
+    ranks.emplace_front([&] { decode(group, seat(Role::kAttention, rank), board); });
   }
   follow("decoded", board.totals().decoded);
   ranks.clear();

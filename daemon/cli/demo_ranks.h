@@ -7,7 +7,7 @@
 
 #include "afdlink/base/clock.h"
 #include "afdlink/base/memory.h"
-#include "afdlink/proto/group.h"
+#include "afdlink/client/gpu/options.h"
 
 namespace afdlink::cli {
 
@@ -44,11 +44,17 @@ class Scoreboard {
   Mapping memory_;
 };
 
+struct Seat {
+  int rank;
+  std::string socket;
+  std::optional<gpu::DeviceOptions> gpu;
+};
+
 // Decodes with every stage in flight: each layer's result is the next one's input.
-void decode(const Group& group, int rank, const std::string& socket, const Scoreboard& board);
+void decode(const Group& group, const Seat& seat, const Scoreboard& board);
 // Works the same decode out alone, and compares. It runs afterwards so as not to disturb the timing.
 void check_results(const Group& group, int rank, const Scoreboard& board);
 // Serves until the process is ended.
-void serve_experts(const Group& group, int rank, const std::string& socket, const Scoreboard& board);
+void serve_experts(const Group& group, const Seat& seat, const Scoreboard& board);
 
 }  // namespace afdlink::cli

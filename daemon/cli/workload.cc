@@ -82,23 +82,34 @@ void Tokens::reroute(uint64_t seed) {
   }
 }
 
-Tensor run_experts(const Group& group, const Batch& batch, std::vector<std::byte>& storage) {
+Tensor run_experts(const Group& group, const ExpertRows& batch, std::vector<std::byte>& storage) {
   const RoutedLayout layout = routed_layout(group);
-  storage.resize(std::max(storage.size(), layout.reply_bytes(batch.rows())));
-  const auto* tokens = static_cast<const uint8_t*>(batch.tokens().data);
-  const auto* scales = static_cast<const float*>(batch.scales().value_or(MutableTensor{}).data);
+  storage.resize(std::max(storage.size(), layout.reply_bytes(batch.rows)));
+  const auto* tokens = static_cast<const uint8_t*>(batch.tokens);
+  const auto* scales = static_cast<const float*>(batch.scales);
   std::vector<float> input(layout.hidden);
-  for (size_t local = 0; local < batch.experts().size(); ++local) {
-    for (int64_t row = batch.offsets()[local], end = row + batch.counts()[local]; row < end; ++row) {
+  for (size_t local = 0; local < batch.experts.size(); ++local) {
+    for (int64_t row = batch.offsets[local], end = row + batch.counts[local]; row < end; ++row) {
       if (layout.quantised()) {
         reference::dequantise(tokens + row * layout.value_bytes(), scales + row * layout.scale_count(), input);
       } else {
         reference::widen(layout.dtype, tokens + row * layout.value_bytes(), input);
       }
-      apply_expert(batch.experts()[local], batch.layer(), layout.dtype, input, &storage[layout.reply_bytes(row)]);
+      apply_expert(batch.experts[local], batch.layer, layout.dtype, input, &storage[layout.reply_bytes(row)]);
     }
   }
-  return {storage.data(), dtype_of(layout.dtype), {batch.rows(), group.hidden}};
+  return {storage.data(), dtype_of(layout.dtype), {batch.rows, group.hidden}};
+}
+
+Tensor run_experts(const Group& group, const Batch& batch, std::vector<std::byte>& storage) {
+  const ExpertRows rows{batch.layer(),
+                        batch.rows(),
+                        batch.experts(),
+                        batch.offsets(),
+                        batch.counts(),
+                        batch.tokens().data,
+                        batch.scales().value_or(MutableTensor{}).data};
+  return run_experts(group, rows, storage);
 }
 
 std::vector<std::byte> expected_result(const Group& group, int attention_rank, int layer, const Tokens& tokens) {

@@ -29,7 +29,19 @@ struct Tokens {
   std::vector<float> weights;
 };
 
-// Runs the built-in experts on a routed batch. The result lives in `storage`.
+// A routed batch, in host memory.
+struct ExpertRows {
+  int layer;
+  int64_t rows;
+  std::span<const int> experts;
+  std::span<const int64_t> offsets;
+  std::span<const int64_t> counts;
+  const void* tokens;
+  const void* scales;
+};
+
+// Runs the built-in experts. The result lives in `storage`.
+Tensor run_experts(const Group& group, const ExpertRows& batch, std::vector<std::byte>& storage);
 Tensor run_experts(const Group& group, const Batch& batch, std::vector<std::byte>& storage);
 
 // What `combine` must return, worked out token by token with no blocks and no vector kernels. `group` is resolved, and

@@ -1,13 +1,15 @@
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from . import _native, _tensors
 from ._errors import InvalidArgument
+from ._gpu import check_cpu, is_gpu
 from ._group import Group
 from ._native import Handle
-from ._rank import Rank, SocketPath
+from ._rank import MemoryChoice, Rank, SocketPath
 from ._tensors import OutByRank, Spec, TensorLike, TensorsByRank, as_torch, readable
 
 
@@ -16,9 +18,17 @@ class Attention(Rank):
 
     Each stage has one request at a time, and different stages may be driven from different threads. An input may be
     reused as soon as the call returns. A call's `timeout=None` means the rank's own.
+
+    With a GPU as `device`, calls go on the current stream and may be captured in a graph. What fails there gives NaN,
+    and is raised by the next call or by `check`. `memory` says where its blocks lie.
     """
 
-    _native: _native.Attention
+    def __new__(
+        cls, group: Group, rank: int, socket: SocketPath = None, device: str | torch.device = "cpu", *_: Any, **__: Any
+    ) -> "Attention":
+        from ._gpu_attention import GpuAttention
+
+        return super().__new__(GpuAttention if cls is Attention and is_gpu(device) else cls)
 
     def __init__(
         self,
@@ -27,9 +37,12 @@ class Attention(Rank):
         socket: SocketPath = None,
         device: str | torch.device = "cpu",
         timeout: float = 30.0,
+        *,
+        memory: MemoryChoice = "auto",
     ) -> None:
-        super().__init__(group, rank, device)
+        check_cpu(device, memory)
         self._native = _native.Attention(group._to_native(), rank, os.fspath(socket or ""), timeout)
+        super().__init__(group, rank, self._native)
 
     def dispatch(
         self,
@@ -90,9 +103,12 @@ class Attention(Rank):
         """Gives a request up, which frees its stage."""
         self._native.cancel(handle)
 
+    def _open_request(self, stage: int) -> Handle:
+        return self._native.open_request(stage)
+
     def _request(self, handle: Handle | None, stage: int | None) -> Handle:
         if handle is None:
-            return self._native.open_request(stage or 0)
+            return self._open_request(stage or 0)
         if stage is not None and stage != handle.stage:
             raise InvalidArgument(f"the handle is for stage {handle.stage}, not {stage}")
         return handle

@@ -2,17 +2,23 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
 from . import _native, _tensors
 from ._errors import InvalidArgument
+from ._gpu import check_cpu, is_gpu
 from ._group import Group
-from ._rank import Rank, SocketPath
+from ._rank import MemoryChoice, Rank, SocketPath
 from ._tensors import OutByRank, Spec, TensorLike, TensorsByRank, as_torch, writable
 
 BatchOut: TypeAlias = TensorLike | tuple[TensorLike, TensorLike | None] | OutByRank | None
+
+
+def check_layout(layout: str) -> None:
+    if layout != "contiguous":
+        raise InvalidArgument(f"layout is {layout!r}; this version has only 'contiguous'")
 
 
 class Batch:
@@ -26,9 +32,9 @@ class Batch:
     scales: torch.Tensor | None
     tensors: TensorsByRank
 
-    def __init__(self, native: _native.Batch, out: BatchOut, copy: bool) -> None:
+    def __init__(self, native: _native.Batch, out: BatchOut, copy: bool, ranks: int) -> None:
         self._native = native
-        self.layer = native.layer
+        self._ranks = ranks
         self.kind: Literal["routed", "dense"] = "routed" if native.routed else "dense"
         if native.routed and not isinstance(out, Mapping):
             self._gather(*(out if isinstance(out, tuple) else (out, None)))
@@ -44,6 +50,20 @@ class Batch:
             self.scales = as_torch(scales_out)[: self._native.rows]
         else:
             self.scales = None if scales is None else as_torch(scales)
+
+    @property
+    def layer(self) -> int:
+        return self._native.layer
+
+    @cached_property
+    def layer_tensor(self) -> torch.Tensor:
+        """The layer, on the rank's device."""
+        return torch.tensor(self.layer, device="cpu")
+
+    @cached_property
+    def live(self) -> torch.Tensor:
+        """For each attention rank, one if it is in this batch, and else zero."""
+        return torch.tensor([int(rank in self.senders) for rank in range(self._ranks)], device="cpu")
 
     @cached_property
     def senders(self) -> list[int]:
@@ -78,7 +98,12 @@ class Ffn(Rank):
     arrival waits for the other live senders.
     """
 
-    _native: _native.Ffn
+    def __new__(
+        cls, group: Group, rank: int, socket: SocketPath = None, device: str | torch.device = "cpu", *_: Any, **__: Any
+    ) -> "Ffn":
+        from ._gpu_ffn import GpuFfn
+
+        return super().__new__(GpuFfn if cls is Ffn and is_gpu(device) else cls)
 
     def __init__(
         self,
@@ -90,9 +115,11 @@ class Ffn(Rank):
         *,
         max_batch_rows: int | None = None,
         linger: float = 20e-6,
+        memory: MemoryChoice = "auto",
     ) -> None:
-        super().__init__(group, rank, device)
+        check_cpu(device, memory)
         self._native = _native.Ffn(group._to_native(), rank, os.fspath(socket or ""), timeout, max_batch_rows, linger)
+        super().__init__(group, rank, self._native)
 
     def receive(
         self,
@@ -104,18 +131,26 @@ class Ffn(Rank):
         timeout: float | None = None,
         *,
         copy: bool = True,
+        layer: int | None = None,
+        max_tokens: int | None = None,
+        on_host: bool = False,
     ) -> Batch:
         """Returns the next batch: on arrival, or with `stage`, once every live sender (or each of `senders`) has sent.
 
         Each expert's rows start at a multiple of `align`. `out` is a tensor or (tokens, scales) with enough rows for a
         routed batch, and a dict like `Batch.tensors` for a dense one. With `copy=False` dense tensors are borrowed
         until the batch is answered. They lie in read-only memory, so writing to one ends the process.
+
+        On a GPU, a batch with `stage` is formed there, without the host waiting, unless `on_host` is set. It is dense
+        if `out` is a dict, and otherwise routed, with room for `max_tokens` from each sender. With `layer` it holds
+        only requests of that layer, and is empty if every sender is at another.
         """
-        if layout != "contiguous":
-            raise InvalidArgument(f"layout is {layout!r}; this version has only 'contiguous'")
+        check_layout(layout)
+        if layer is not None:
+            raise InvalidArgument("layer is for a batch that a GPU forms; on the CPU, read batch.layer")
         batch = self._native.receive(stage, None if senders is None else list(senders), align, timeout)
         try:
-            return Batch(batch, out, copy)
+            return Batch(batch, out, copy, self.group.attention_ranks)
         except BaseException:
             self._native.put_back(batch)
             raise

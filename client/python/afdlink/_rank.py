@@ -1,37 +1,36 @@
 import os
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import torch
 
 from . import _native
-from ._errors import Unavailable
 from ._group import Group
 
 SocketPath: TypeAlias = str | os.PathLike[str] | None
+MemoryChoice: TypeAlias = Literal["auto", "device", "host"]
 
 
 class Rank:
     """What both roles have."""
 
-    _native: "_native._Rank"
-
-    def __init__(self, group: Group, rank: int, device: str | torch.device) -> None:
-        if str(device).partition(":")[0] != "cpu":
-            raise Unavailable(f"device {device} cannot be used: this version has kernels for the CPU only")
+    def __init__(self, group: Group, rank: int, native: "_native._Rank") -> None:
+        self._rank = native
         self.group = group
         self.rank = rank
+        self.device = torch.device("cpu")
+        """Where its tensors live."""
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Waits until every rank of the other role is there."""
-        self._native.wait_ready(timeout)
+        self._rank.wait_ready(timeout)
 
     def check(self) -> None:
-        """Raises if the rank is closed or has been replaced."""
-        self._native.check()
+        """Raises if the rank is closed or has been replaced, or if a call on the GPU has failed by now."""
+        self._rank.check()
 
     def close(self) -> None:
         """Gives up the rank and wakes waiters. What was already answered is still delivered."""
-        self._native.close()
+        self._rank.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """Between users' tensors and the DLPack capsules that the native module takes and returns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -24,19 +24,19 @@ def readable(tensor: TensorLike) -> Any:
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         return to_dlpack(tensor.contiguous())
-    return _foreign(tensor)
+    return dlpack_checked(tensor)
 
 
-def all_readable(tensors: Iterable[TensorLike]) -> list[Any]:
+def all_readable(tensors: Iterable[TensorLike], convert: Callable[[TensorLike], Any] = readable) -> list[Any]:
     if hasattr(tensors, "__dlpack__"):
         raise InvalidArgument("a dense exchange takes a list of tensors, not a tensor")
-    return [readable(tensor) for tensor in tensors]
+    return [convert(tensor) for tensor in tensors]
 
 
 def writable(tensor: TensorLike | None) -> Any:
     if tensor is None:
         return None
-    return to_dlpack(tensor) if isinstance(tensor, torch.Tensor) else _foreign(tensor)
+    return to_dlpack(tensor) if isinstance(tensor, torch.Tensor) else dlpack_checked(tensor)
 
 
 def writable_by_rank(out: OutByRank | None) -> dict[int, list[Any]] | None:
@@ -55,7 +55,7 @@ def likes(specs: Iterable[Spec]) -> list[tuple[Any, list[int]]]:
     return [(to_dlpack(torch.empty(0, dtype=dtype, device="cpu")), list(shape)) for shape, dtype in specs]
 
 
-def _foreign(tensor: TensorLike) -> TensorLike:
+def dlpack_checked(tensor: TensorLike) -> TensorLike:
     if not hasattr(tensor, "__dlpack__"):
         raise InvalidArgument(f"expected a tensor that supports DLPack, not {type(tensor).__name__}")
     return tensor

@@ -80,26 +80,28 @@ class RemoteExperts(nn.Module):
 
 
 def run_experts(module: nn.Module, batch: afdlink.Batch, dtype: torch.dtype) -> torch.Tensor:
-    rows = batch.tokens
-    if batch.scales is not None:
-        rows = (rows.float() * batch.scales.repeat_interleave(FP8_GROUP, dim=1)[:, : rows.shape[1]]).to(dtype)
     # Each row has one local expert, at weight one: afdlink applies the routing weights.
     local_ids = torch.repeat_interleave(batch.counts)[:, None]
-    outputs: torch.Tensor = module(rows, local_ids, torch.ones(local_ids.shape, dtype=dtype))
+    used = len(local_ids)  # On a GPU, a batch has room for more.
+    rows = batch.tokens[:used]
+    if batch.scales is not None:
+        rows = (rows.float() * batch.scales[:used].repeat_interleave(FP8_GROUP, dim=1)[:, : rows.shape[1]]).to(dtype)
+    outputs = rows.new_empty(batch.tokens.shape)
+    outputs[:used] = module(rows, local_ids, rows.new_ones(local_ids.shape))
     return outputs
 
 
 @torch.inference_mode()
-def serve(name: str, group: afdlink.Group, rank: int, socket: str, threads: int) -> None:
+def serve(name: str, group: afdlink.Group, rank: int, socket: str, threads: int, device: str) -> None:
     """An FFN process."""
     os.setpgid(0, 0)  # Ctrl-C is for the parent, which ends this process.
     torch.set_num_threads(threads)
     own = group.experts(rank)
     layers = [module for _, module in expert_modules(load_part(name, str(group.dtype), own, with_rest=False))]
-    for module in layers:
-        module.num_experts = len(own)
     parent = multiprocessing.parent_process()
-    with afdlink.Ffn(group, rank, socket, timeout=1) as ffn:
+    with afdlink.Ffn(group, rank, socket, device, timeout=1) as ffn:
+        for module in layers:
+            module.to(ffn.device).num_experts = len(own)
         while parent is None or parent.is_alive():
             try:
                 batch = ffn.receive()
@@ -121,25 +123,26 @@ def wait_for_experts(attention: afdlink.Attention, processes: Sequence[BaseProce
 
 
 @contextmanager
-def split_model(name: str, group: afdlink.Group, nodes: int) -> Iterator[Any]:
+def split_model(name: str, group: afdlink.Group, nodes: int, device: str = "cpu") -> Iterator[Any]:
     """Yields the model with its experts in other processes. Attention is on the first node, and they on the last."""
     threads = max(1, torch.get_num_threads() // group.ffn_ranks)
     with ExitStack() as stack:
         cluster = stack.enter_context(afdlink.local_cluster(nodes))
         processes = []
         for rank in range(group.ffn_ranks):
-            arguments = (name, group, rank, cluster.sockets[-1 - rank % max(1, nodes - 1)], threads)
+            arguments = (name, group, rank, cluster.sockets[-1 - rank % max(1, nodes - 1)], threads, device)
             processes.append(multiprocessing.get_context("spawn").Process(target=serve, args=arguments))
             processes[-1].start()
             stack.callback(processes[-1].join)
             stack.callback(processes[-1].terminate)
 
-        attention = stack.enter_context(afdlink.Attention(group, 0, cluster.sockets[0], timeout=300))
-        model = load_part(name, str(group.dtype), experts=[], with_rest=True)
+        attention = stack.enter_context(afdlink.Attention(group, 0, cluster.sockets[0], device, timeout=300))
+        model = load_part(name, str(group.dtype), experts=[], with_rest=True).to(attention.device)
         for layer, (path, _) in enumerate(expert_modules(model)):
             model.set_submodule(path, RemoteExperts(attention, layer))
         wait_for_experts(attention, processes)
         yield model
+        attention.check()
 
 
 def main() -> None:
@@ -149,6 +152,7 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--ffn", type=int, default=2, help="FFN processes")
     parser.add_argument("--nodes", type=int, default=2, help="servers; with 1, everything is in shared memory")
+    parser.add_argument("--device", default="cpu", help="cpu, or a GPU such as cuda:0")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--wire", choices=["fp8_e4m3"], help="quantise tokens on their way to the experts")
     args = parser.parse_args()
@@ -159,9 +163,12 @@ def main() -> None:
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     else:
         inputs = tokenizer(args.prompt, return_tensors="pt")
-    with split_model(args.model, make_group(args.model, args.ffn, args.dtype, args.wire), args.nodes) as model:
+    group = make_group(args.model, args.ffn, args.dtype, args.wire)
+    with split_model(args.model, group, args.nodes, args.device) as model:
         streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        model.generate(**inputs, max_new_tokens=args.max_new_tokens, do_sample=False, streamer=streamer)
+        model.generate(
+            **inputs.to(model.device), max_new_tokens=args.max_new_tokens, do_sample=False, streamer=streamer
+        )
 
 
 if __name__ == "__main__":
