@@ -4,17 +4,23 @@ JOBS ?= $(shell nproc)
 VENV := build/venv
 PYTHON := PYTHONPATH=$(CURDIR)/build/release/python $(VENV)/bin/python
 WITH_PYTHON := -DAFDLINK_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+NO_GPU := -DAFDLINK_CUDA_TARGETS= -DAFDLINK_HIP_TARGETS=
 EVERYTHING := -DAFDLINK_TESTS=ON -DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON)
+
+ifeq ($(shell command -v nvcc)$(wildcard /usr/local/cuda)$(CUDA_HOME),)
+CUDA := build/cuda
+export CUDA_HOME := $(CURDIR)/build/cuda/nvidia/cu13
+endif
 
 configure = cmake -S . -B build/$(1) -G Ninja -DCMAKE_CXX_COMPILER_LAUNCHER=ccache $(2)
 compile = $(call configure,$(1),$(2)) && cmake --build build/$(1) --parallel $(JOBS) $(3)
 files = $(shell git ls-files --cached --others --exclude-standard $(1))
-SCRIPTS := .ci/run deploy/install-deps tests/rdma/guest tests/rdma/init tests/rdma/suite
+SCRIPTS := .ci/run deploy/install-deps tests/rdma/guest tests/rdma/init tests/rdma/suite tests/gpu/pack-kit tests/gpu/run
 
 .PHONY: build demo install test sanitize lint format bench clean deps-build deps-test deps-bench deps-lint
 
 build: deps-build
-	$(call compile,release,,--target afdlink)
+	$(call compile,release,,--target afdlink gpu_modules)
 
 demo: build
 	build/release/bin/afdlink demo
@@ -22,28 +28,30 @@ demo: build
 install: build
 	cmake --install build/release
 
-test: deps-test $(VENV)/ready
-	$(call compile,release,-DAFDLINK_TESTS=ON $(WITH_PYTHON))
+test: deps-test $(VENV)/ready $(CUDA)
+	$(call compile,release,-DAFDLINK_TESTS=ON -DAFDLINK_REQUIRE_GPU=ON $(WITH_PYTHON))
 	ctest --test-dir build/release --output-on-failure
 	$(PYTHON) -m pytest
 
 sanitize: deps-test
-	$(call compile,asan,-DAFDLINK_TESTS=ON -DCMAKE_BUILD_TYPE=None "-DAFDLINK_SANITIZE=address$(comma)undefined")
+	$(call compile,asan,-DAFDLINK_TESTS=ON $(NO_GPU) -DCMAKE_BUILD_TYPE=None "-DAFDLINK_SANITIZE=address$(comma)undefined")
 	ctest --test-dir build/asan --output-on-failure
-	$(call compile,tsan,-DAFDLINK_TESTS=ON -DCMAKE_BUILD_TYPE=None -DAFDLINK_SANITIZE=thread)
+	$(call compile,tsan,-DAFDLINK_TESTS=ON $(NO_GPU) -DCMAKE_BUILD_TYPE=None -DAFDLINK_SANITIZE=thread)
 	TSAN_OPTIONS=halt_on_error=1 setarch -R ctest --test-dir build/tsan --output-on-failure
 
 lint: deps-test deps-bench deps-lint $(VENV)/ready
-	@clang-format-16 --dry-run --Werror $(call files,'*.cc' '*.h')
+	@clang-format-16 --dry-run --Werror $(call files,'*.cc' '*.cu' '*.h')
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	shellcheck $(SCRIPTS)
-	$(call configure,lint,$(EVERYTHING))
+	$(call configure,lint,$(EVERYTHING) $(NO_GPU))
 	@echo $(call files,'*.cc') | xargs -n 1 -P $(JOBS) clang-tidy-16 -p build/lint --quiet
+	clang-tidy-16 --quiet kernels/gpu/module.cu -- -x hip --cuda-host-only --rocm-path=/usr -nogpulib -std=c++20 \
+	  -Ibuild/lint/include/kernels -Ibuild/lint/include/layout
 
 format: deps-lint $(VENV)/ready
-	@clang-format-16 -i $(call files,'*.cc' '*.h')
+	@clang-format-16 -i $(call files,'*.cc' '*.cu' '*.h')
 	$(VENV)/bin/ruff format .
 
 bench: deps-bench $(VENV)/ready
@@ -63,3 +71,6 @@ $(VENV)/ready: pyproject.toml
 	$(VENV)/bin/pip install --quiet --upgrade pip
 	$(VENV)/bin/pip install --quiet --group dev
 	touch $@
+
+build/cuda: | $(VENV)/ready
+	$(VENV)/bin/pip install --quiet --no-warn-conflicts --target $@ 'cuda-toolkit[nvcc,cudart,cccl]==13.0.*'

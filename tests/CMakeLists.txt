@@ -15,13 +15,21 @@ afdlink_test(unit_test unit/base_test.cc unit/channel_test.cc unit/formats_test.
              unit/membership_test.cc unit/server_test.cc)
 target_link_libraries(unit_test PRIVATE afdlink::kernels afdlink::scheduler afdlink::server hwy::hwy)
 
-afdlink_test(system_test support/cluster.cc system/batching_test.cc system/cases_test.cc system/dense_test.cc
+add_library(test_support OBJECT support/cluster.cc)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC afdlink::cli GTest::gmock)
+target_compile_options(test_support PRIVATE -O1)
+target_compile_definitions(test_support PUBLIC AFDLINK_EXECUTABLE="$<TARGET_FILE:afdlink>")
+add_dependencies(test_support afdlink)
+
+afdlink_test(system_test system/batching_test.cc system/cases_test.cc system/dense_test.cc
              system/hot_path_test.cc system/interleavings_test.cc system/isolation_test.cc
              system/property_test.cc system/restart_test.cc system/threads_test.cc)
-target_link_libraries(system_test PRIVATE afdlink::cli)
-target_compile_definitions(system_test PRIVATE AFDLINK_EXECUTABLE="$<TARGET_FILE:afdlink>")
-add_dependencies(system_test afdlink)
+target_link_libraries(system_test PRIVATE test_support)
 
 add_subdirectory(faults)
 add_subdirectory(rdma)
+if(NOT AFDLINK_SANITIZE STREQUAL thread)  # ThreadSanitizer cannot follow the emulation's fibers.
+  add_subdirectory(gpu)
+endif()
 add_test(NAME demo COMMAND afdlink demo --nodes 3 --transport tcp --ffn 3 --tokens 16 --hidden 1000 --layers 5)

@@ -9,6 +9,7 @@ import afdlink
 
 ROOT = Path(__file__).parents[2]
 EXECUTABLE = Path(afdlink.__file__).parent / "bin" / "afdlink"
+DEVICE = os.environ.get("AFDLINK_TEST_DEVICE", "emulated32")
 
 
 @pytest.fixture(scope="session", params=[1, 2], ids=["one_node", "two_nodes"])

@@ -196,8 +196,8 @@ def test_errors_are_typed(cluster, name):
             ffn.receive(timeout=float("nan"))
         with pytest.raises(afdlink.SpecMismatch, match="activation is gelu here and silu"):
             afdlink.Ffn(small(name, activation="gelu"), 0, cluster.sockets[0])
-        with pytest.raises(afdlink.Unavailable, match="cuda:0"):
-            afdlink.Ffn(group, 0, device="cuda:0")
+        with pytest.raises(afdlink.Unavailable, match="cuda:99"):
+            afdlink.Ffn(group, 0, device="cuda:99")
 
         handle = attention.send([], layer=3)
         with pytest.raises(TimeoutError, match="ffn 0"):

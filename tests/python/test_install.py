@@ -9,6 +9,14 @@ import sysconfig
 import pytest
 from conftest import ROOT, readme_example
 
+ASK_FOR_A_GPU = """
+import afdlink
+try:
+    afdlink.Attention(afdlink.Group("g", 1, 1, 8, 8), 0, device="cuda:99")
+except afdlink.Unavailable as error:
+    print(error)
+"""
+
 
 def run(*command, cwd):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -30,10 +38,11 @@ def test_pip_install_gives_the_package_and_the_command(tmp_path, source):
         repository = shutil.copytree(ROOT, tmp_path / "repository", ignore=shutil.ignore_patterns("build", ".git"))
         for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
             run("git", *step, cwd=repository)
-        log = run(
-            *install, "--config-settings=cmake.define.AFDLINK_VERBS=OFF", f"git+{repository.as_uri()}", cwd=tmp_path
+        without = [f"-Ccmake.define.AFDLINK_{option}" for option in ("VERBS=OFF", "CUDA_TARGETS=", "HIP_TARGETS=")]
+        log = run(*install, *without, f"git+{repository.as_uri()}", cwd=tmp_path)
+        assert all(
+            f"left out {part}" in log for part in ("the verbs transport", "the cuda back end", "the hip back end")
         )
-        assert "left out the verbs transport" in log
 
     demo = run(venv / "bin/afdlink", "demo", "--layers", "2", cwd=tmp_path)
     assert "12 of 12 results match" in demo
@@ -41,3 +50,8 @@ def test_pip_install_gives_the_package_and_the_command(tmp_path, source):
     (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert (site_packages / "afdlink/py.typed").exists()
     assert "[[2., 2." in run(venv / "bin/python", "-c", readme_example(), cwd=tmp_path)
+    if source == "checkout":
+        # No machine has such a GPU, and only a module that was found can say so.
+        assert "GPU" in run(venv / "bin/python", "-c", ASK_FOR_A_GPU, cwd=tmp_path)
+        refusal = subprocess.run([venv / "bin/afdlink", "demo", "--device=cuda:99"], capture_output=True, text=True)
+        assert "GPU" in refusal.stderr

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from conftest import DEVICE
 from split_transformers import RemoteExperts, expert_modules, load_part, make_group, split_model
 
 SHAPE = {
@@ -40,14 +41,15 @@ def whole_model(checkpoint, dtype):
 
 def generate(model):
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    result = model.generate(PROMPT, attention_mask=torch.ones_like(PROMPT), max_new_tokens=12, **options)
-    return result.sequences, torch.stack(result.logits)
+    prompt = PROMPT.to(model.device)
+    result = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, **options)
+    return result.sequences.cpu(), torch.stack(result.logits).cpu()
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_float32_gives_the_same_tokens_and_logits(checkpoint, nodes):
+@pytest.mark.parametrize(("nodes", "device"), [(1, "cpu"), (2, "cpu"), (2, DEVICE)])
+def test_float32_gives_the_same_tokens_and_logits(checkpoint, nodes, device):
     tokens, logits = generate(whole_model(checkpoint, "float32"))
-    with split_model(checkpoint, make_group(checkpoint, 2, "float32", None, max_tokens=16), nodes) as model:
+    with split_model(checkpoint, make_group(checkpoint, 2, "float32", None, max_tokens=16), nodes, device) as model:
         assert not [name for name, _ in model.named_parameters() if "experts" in name]
         split_tokens, split_logits = generate(model)
     print(f"largest logit difference {(split_logits - logits).abs().max():.1e}")
