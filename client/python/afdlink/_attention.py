@@ -3,14 +3,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from . import _native, _tensors
-from ._errors import InvalidArgument
 from ._gpu import check_cpu, is_gpu
 from ._group import Group
 from ._native import Handle
 from ._rank import MemoryChoice, Rank, SocketPath
 from ._tensors import OutByRank, Spec, TensorLike, TensorsByRank, as_torch, readable
+from .ops import AnyHandle, TracedAttention, stage_of
 
 
 class Attention(Rank):
@@ -21,6 +22,8 @@ class Attention(Rank):
 
     With a GPU as `device`, calls go on the current stream and may be captured in a graph. What fails there gives NaN,
     and is raised by the next call or by `check`. `memory` says where its blocks lie.
+
+    Under `torch.compile`, `dispatch`, `combine`, `send` and `wait` become custom ops.
     """
 
     def __new__(
@@ -43,6 +46,7 @@ class Attention(Rank):
         check_cpu(device, memory)
         self._native = _native.Attention(group._to_native(), rank, os.fspath(socket or ""), timeout)
         super().__init__(group, rank, self._native)
+        self._traced = TracedAttention(self)
 
     def dispatch(
         self,
@@ -54,18 +58,22 @@ class Attention(Rank):
         scales: TensorLike | None = None,
     ) -> Handle:
         """Sends each token to its experts; id -1 is none. With `scales`, `x` is quantised already."""
+        if is_dynamo_compiling():
+            return self._traced.dispatch(x, topk_ids, topk_weights, stage, layer, scales)
         scales = None if scales is None else readable(scales)
         return self._native.dispatch(readable(x), readable(topk_ids), readable(topk_weights), stage, layer, scales)
 
     def combine(
         self,
-        handle: Handle | None = None,
+        handle: AnyHandle | None = None,
         out: TensorLike | None = None,
         timeout: float | None = None,
         *,
         stage: int | None = None,
     ) -> torch.Tensor:
         """Returns each token's weighted sum of expert outputs, as [tokens, hidden]."""
+        if is_dynamo_compiling():
+            return self._traced.combine(handle, stage, out, timeout)
         result = self._native.combine(self._request(handle, stage), _tensors.writable(out), timeout)
         return as_torch(result if out is None else out)
 
@@ -73,11 +81,13 @@ class Attention(Rank):
         self, tensors: Iterable[TensorLike], stage: int = 0, layer: int = 0, to: Iterable[int] | None = None
     ) -> Handle:
         """Sends up to 8 tensors to every FFN rank, or to those in `to`."""
+        if is_dynamo_compiling():
+            return self._traced.send(tensors, stage, layer, to)
         return self._native.send(_tensors.all_readable(tensors), stage, layer, None if to is None else list(to))
 
     def wait(
         self,
-        handle: Handle | None = None,
+        handle: AnyHandle | None = None,
         out: OutByRank | None = None,
         timeout: float | None = None,
         *,
@@ -89,6 +99,8 @@ class Attention(Rank):
         With `copy=False` the tensors are borrowed until the stage's next request. They lie in read-only memory, so
         writing to one ends the process.
         """
+        if is_dynamo_compiling():
+            return self._traced.wait(handle, stage, out, timeout)
         replies = self._native.wait(self._request(handle, stage), _tensors.writable_by_rank(out), copy, timeout)
         return _tensors.received(replies, out)
 
@@ -99,16 +111,15 @@ class Attention(Rank):
         """
         return [as_torch(capsule) for capsule in self._native.reserve(_tensors.likes(specs), stage)]
 
-    def cancel(self, handle: Handle) -> None:
+    def cancel(self, handle: AnyHandle) -> None:
         """Gives a request up, which frees its stage."""
-        self._native.cancel(handle)
+        self._native.cancel(self._request(handle, None))
 
     def _open_request(self, stage: int) -> Handle:
         return self._native.open_request(stage)
 
-    def _request(self, handle: Handle | None, stage: int | None) -> Handle:
-        if handle is None:
-            return self._open_request(stage or 0)
-        if stage is not None and stage != handle.stage:
-            raise InvalidArgument(f"the handle is for stage {handle.stage}, not {stage}")
-        return handle
+    def _request(self, handle: AnyHandle | None, stage: int | None) -> Handle:
+        if type(handle) is Handle and stage is None:
+            return handle
+        stage = stage_of(handle, stage)
+        return handle if isinstance(handle, Handle) else self._open_request(stage)
