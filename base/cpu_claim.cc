@@ -9,6 +9,8 @@
 #include <map>
 #include <memory>
 
+#include "afdlink/base/topology.h"
+
 namespace afdlink {
 namespace {
 
@@ -17,30 +19,15 @@ constexpr off_t kRecordBytes = 256;
 using Bitmap = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
 Bitmap new_bitmap() { return {hwloc_bitmap_alloc(), hwloc_bitmap_free}; }
 
-std::vector<int> members(hwloc_const_bitmap_t set) {
-  std::vector<int> cpus;
-  for (int cpu = hwloc_bitmap_first(set); cpu >= 0; cpu = hwloc_bitmap_next(set, cpu)) cpus.push_back(cpu);
-  return cpus;
-}
-
 }  // namespace
 
 std::vector<Core> allowed_cores() {
-  hwloc_topology_t raw = nullptr;
-  checked(hwloc_topology_init(&raw), "start hwloc");
-  const std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)> topology(raw, hwloc_topology_destroy);
-  // hwloc's GPU back ends would load a GPU runtime.
-  for (const char* component : {"cuda", "nvml", "rsmi", "levelzero", "opencl", "gl"}) {
-    hwloc_topology_set_components(raw, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
-  }
-  // Processes in different cpusets must agree on each core's id, so look at the whole machine.
-  hwloc_topology_set_flags(raw, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
-  checked(hwloc_topology_load(raw), "read the CPU topology");
-
+  const Topology topology(Topology::Detail::kCores);
+  hwloc_topology_t raw = topology.get();
   const Bitmap allowed = new_bitmap();
   checked(hwloc_get_cpubind(raw, allowed.get(), HWLOC_CPUBIND_THREAD), "read the CPU affinity");
   std::map<int, std::vector<int>> by_id;
-  for (const int cpu : members(allowed.get())) {
+  for (const int cpu : cpus_in(allowed.get())) {
     hwloc_obj_t thread = hwloc_get_pu_obj_by_os_index(raw, cpu);
     if (thread == nullptr) continue;
     hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(raw, HWLOC_OBJ_CORE, thread);
@@ -64,7 +51,7 @@ std::vector<int> parse_cpu_list(const std::string& list) {
   if (!plain || hwloc_bitmap_list_sscanf(set.get(), list.c_str()) < 0 || hwloc_bitmap_weight(set.get()) <= 0) {
     throw InvalidArgument("'{}' is not a list of CPUs below 10000, such as 2 or 0-3,8", list);
   }
-  return members(set.get());
+  return cpus_in(set.get());
 }
 
 std::string format_cpu_list(std::span<const int> cpus) {
@@ -92,14 +79,27 @@ CpuClaim::CpuClaim(const CpuRequest& request, const std::vector<Core>& allowed) 
   // One claimant at a time, so that whoever finds a core locked also finds its owner's name.
   checked(::flock(file_.get(), LOCK_EX), "lock the CPU claims");
   if (request.cpus.empty()) {
-    for (size_t i = 0; i < allowed.size() && std::ssize(cores_) < request.cores; ++i) {
-      const Core& core = allowed[request.from_top ? allowed.size() - 1 - i : i];
-      if (try_lock(core, owner)) cores_.push_back(core);
+    for (size_t i = 0; i < static_cast<size_t>(request.cores); ++i) {
+      const bool placed = i < request.near.size() && !request.near[i].empty() &&
+                          claim_free(request, owner, allowed, parse_cpu_list(request.near[i]));
+      if (!placed) claim_free(request, owner, allowed, {});
     }
   } else {
     claim_listed(request, owner, allowed);
   }
   ::flock(file_.get(), LOCK_UN);
+}
+
+bool CpuClaim::claim_free(const CpuRequest& request, const std::string& owner, const std::vector<Core>& allowed,
+                          const std::vector<int>& among) {
+  for (size_t i = 0; i < allowed.size(); ++i) {
+    const Core& core = allowed[request.from_top ? allowed.size() - 1 - i : i];
+    const bool eligible = among.empty() || std::ranges::count(among, core.id) != 0;
+    if (!eligible || std::ranges::count(cores_, core.id, &Core::id) != 0 || !try_lock(core, owner)) continue;
+    cores_.push_back(core);
+    return true;
+  }
+  return false;
 }
 
 void CpuClaim::claim_listed(const CpuRequest& request, const std::string& owner, const std::vector<Core>& allowed) {

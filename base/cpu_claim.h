@@ -28,10 +28,11 @@ void pin_this_thread(std::span<const int> cpus);
 
 struct CpuRequest {
   std::string runtime_dir;
-  std::string owner;      // How refusals name this process.
-  std::string cpus;       // A list; empty to take free cores.
-  int cores = 1;          // How many free cores to take.
-  bool from_top = false;  // Servers start at the last core, away from the interrupts on the first.
+  std::string owner;              // How refusals name this process.
+  std::string cpus;               // A list; empty to take free cores.
+  int cores = 1;                  // How many free cores to take.
+  bool from_top = false;          // Servers start at the last core, away from the interrupts on the first.
+  std::vector<std::string> near;  // For each of the first cores, a list of the CPUs that it had best be among.
 };
 
 class CpuClaim {
@@ -45,6 +46,8 @@ class CpuClaim {
  private:
   bool try_lock(const Core& core, const std::string& owner);
   std::string owner_of(const Core& core) const;
+  bool claim_free(const CpuRequest& request, const std::string& owner, const std::vector<Core>& allowed,
+                  const std::vector<int>& among);
   void claim_listed(const CpuRequest& request, const std::string& owner, const std::vector<Core>& allowed);
 
   Fd file_;

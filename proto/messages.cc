@@ -42,15 +42,21 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Memory, device, domain, reason, pci)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held, user, drain, memory)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect, drain, on_device, from_gpu)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trouble, text)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Traffic, transfers, ranges, bytes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, name, incarnation, address, transport, cpus, pid, links, connected)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, pci)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RailTraffic, name, bytes, work_requests, doorbells, flushes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Traffic, transfers, ranges, bytes, rails)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RailState, transport, name, trouble)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkState, node, transport, rails)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, name, incarnation, address, transport, cpus, pid, links, rails, connected)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Release, incarnation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Holder, role, rank, incarnation, node, suspect, drain, cleared, memory)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupState, name, attention_ranks, ffn_ranks, holders, user)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cluster, scheduler_cpus, nodes, groups, silence_ms)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkHello, node, incarnation, transport, address)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorOffer, mirror, epoch, writer, readers, reply_reader, reply_incarnation,
-                                   address, key)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkHello, node, incarnation, transport, addresses, trouble, trial)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, peer, rail)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Measurement, failure, round_trip_us, bytes_per_s)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorOffer, mirror, epoch, writer, readers, reply_reader, reply_incarnation, key,
+                                   connection)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorWithdrawal, mirror)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Heartbeat, cleared)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, incarnation, silent, cleared)
@@ -59,9 +65,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Drain, group, rank, node, undo)
 namespace {
 
 // In the order of Message's alternatives.
-constexpr std::array kTypes{"refusal",           "status_query", "claim",   "attached", "peer",       "trouble",
-                            "traffic",           "node",         "release", "cluster",  "link_hello", "mirror_offer",
-                            "mirror_withdrawal", "heartbeat",    "report",  "drain",    "probe",      "mirror_memory"};
+constexpr std::array kTypes{
+    "refusal", "status_query", "claim",   "attached",      "peer",         "trouble",           "traffic",
+    "node",    "release",      "cluster", "link_hello",    "mirror_offer", "mirror_withdrawal", "heartbeat",
+    "report",  "drain",        "probe",   "mirror_memory", "survey",       "measurement"};
 static_assert(kTypes.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>

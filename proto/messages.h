@@ -49,7 +49,9 @@ struct Memory {
 
 // Before a GPU rank attaches: asks the server to copy the first kProbeBytes of device memory to the next kProbeBytes,
 // through the NIC. It comes with a dma-buf, and the server repeats it as its answer, or refuses.
-struct Probe {};
+struct Probe {
+  std::string pci;  // The GPU's, so that its nearest NIC is the one tried.
+};
 inline constexpr uint64_t kProbeBytes = 4096;
 
 // A rank sends it with its control area and its outbox. For an outbox on a device that is a handle that neighbours can
@@ -100,25 +102,51 @@ struct Trouble {
   std::string text;
 };
 
+struct RailTraffic {
+  std::string name;
+  uint64_t bytes = 0;
+  uint64_t work_requests = 0;
+  uint64_t doorbells = 0;
+  uint64_t flushes = 0;
+};
+
 // What a server has written to its links since it started.
 struct Traffic {
   uint64_t transfers = 0;
   uint64_t ranges = 0;
   uint64_t bytes = 0;
+  std::vector<RailTraffic> rails;  // Only RDMA ports count.
 };
 
 // ---- Server and scheduler
+
+struct RailState {
+  std::string transport;
+  std::string name;
+  std::string trouble;  // Why it carries nothing at present.
+
+  bool operator==(const RailState&) const = default;
+};
+
+struct LinkState {
+  std::string node;
+  std::string transport;
+  std::vector<std::string> rails;  // This end's.
+
+  bool operator==(const LinkState&) const = default;
+};
 
 // A server's first message, sent again when it changes.
 struct Node {
   std::string name;
   uint64_t incarnation = 0;
-  std::string address;  // Where it accepts links.
-  std::string transport;
-  std::string cpus;  // Empty if it has claimed none.
+  std::string address;    // Where it accepts links.
+  std::string transport;  // The one that it prefers.
+  std::string cpus;       // Empty if it has claimed none.
   int pid = 0;
-  std::vector<std::string> links;
-  bool connected = true;  // Set by the scheduler.
+  std::vector<LinkState> links;
+  std::vector<RailState> rails;  // Of each transport in turn.
+  bool connected = true;         // Set by the scheduler.
 
   bool operator==(const Node&) const = default;
 };
@@ -189,7 +217,21 @@ struct LinkHello {
   std::string node;
   uint64_t incarnation = 0;
   std::string transport;
-  std::string address;  // Opaque: Connection::address.
+  std::vector<std::string> addresses;  // Each data connection's Connection::address. Empty for one that has failed.
+  std::string trouble;                 // Why it has.
+  bool trial = false;                  // The link is only for a test transfer.
+};
+
+// From a tool, in place of a hello: make test transfers to another node, and answer with a Measurement.
+struct Survey {
+  Node peer;
+  int rail = 0;  // In the Node::rails of the server that is asked.
+};
+
+struct Measurement {
+  std::string failure;
+  double round_trip_us = 0;
+  double bytes_per_s = 0;
 };
 
 // Asks the writer's server to keep a mirror up to date. Sent again, with the next epoch, when its readers change.
@@ -200,8 +242,8 @@ struct MirrorOffer {
   uint64_t readers = 0;  // Of requests: a mask of FFN ranks.
   int reply_reader = 0;  // Of replies: the attention rank, and its incarnation.
   uint64_t reply_incarnation = 0;
-  uint64_t address = 0;  // With `key`, what the transport needs to write there.
-  uint64_t key = 0;
+  std::vector<uint8_t> key;  // What the transport needs to write there.
+  uint32_t connection = 0;   // Which of the link's to write on.
 };
 
 // Answered on the data connection, behind the last write to that mirror.
@@ -209,8 +251,9 @@ struct MirrorWithdrawal {
   uint64_t mirror = 0;
 };
 
-using Message = std::variant<Refusal, StatusQuery, Claim, Attached, Peer, Trouble, Traffic, Node, Release, Cluster,
-                             LinkHello, MirrorOffer, MirrorWithdrawal, Heartbeat, Report, Drain, Probe, MirrorMemory>;
+using Message =
+    std::variant<Refusal, StatusQuery, Claim, Attached, Peer, Trouble, Traffic, Node, Release, Cluster, LinkHello,
+                 MirrorOffer, MirrorWithdrawal, Heartbeat, Report, Drain, Probe, MirrorMemory, Survey, Measurement>;
 
 inline constexpr int kMaxNesting = 8;
 

@@ -25,10 +25,14 @@ class Channel {
   using OnClose = std::function<void(const std::string& reason)>;
 
   virtual ~Channel() = default;
+  // A handler may call it again, to pass the channel on.
   virtual void open(OnMessage on_message, OnClose on_close) = 0;
   virtual void send(const Message& message, std::initializer_list<int> descriptors = {}) = 0;
-  // Who owns the other end, as the kernel tells it. For a dialled channel, ask once it has spoken.
+  // Who owns the other end, as the kernel tells it; whoever knows the cluster's secret counts as this process's user.
+  // For a dialled channel, ask once it has spoken.
   virtual std::optional<uid_t> peer_user() const = 0;
+  // On a node: where the other end's process may run. Empty if that is not known.
+  virtual std::vector<int> peer_cpus() const { return {}; }
 };
 
 // Its callback is called until it is destroyed.

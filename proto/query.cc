@@ -5,13 +5,20 @@
 namespace afdlink {
 namespace {
 
+struct Daemon {
+  const char* kind;
+  Network::Scope scope;
+  std::string address;
+  Ciphers ciphers;
+  Nanos timeout = 5s;
+};
+
 template <typename Answer>
-Answer query(Network::Scope scope, const std::string& address, const Message& request,
-             std::initializer_list<int> descriptors = {}) {
-  SocketNetwork network;
+Answer query(const Daemon& daemon, const Message& request, std::initializer_list<int> descriptors = {}) {
+  SocketNetwork network({daemon.ciphers});
   std::optional<Message> answer;
-  std::string failure = "no answer came in 5 s";
-  const std::unique_ptr<Channel> channel = network.dial(scope, address);
+  std::string failure = fmt::format("no answer came in {} s", daemon.timeout / 1s);
+  const std::unique_ptr<Channel> channel = network.dial(daemon.scope, daemon.address);
   channel->open(
       [&](const Message& message, auto&) {
         if (!answer) answer = message;
@@ -21,29 +28,33 @@ Answer query(Network::Scope scope, const std::string& address, const Message& re
         failure = reason;
         network.loop().stop();
       });
-  const Subscription deadline = network.every(5s, [&] { network.loop().stop(); });
+  const Subscription deadline = network.every(daemon.timeout, [&] { network.loop().stop(); });
   channel->send(request, descriptors);
   network.loop().run();
 
   if (answer && std::holds_alternative<Answer>(*answer)) return std::get<Answer>(*answer);
   if (const auto* refusal = answer ? std::get_if<Refusal>(&*answer) : nullptr)
     throw_error(refusal->code, refusal->reason);
-  throw Unavailable("cannot reach the {} at {}: {}", scope == Network::Scope::kNode ? "server" : "scheduler", address,
+  throw Unavailable("cannot reach the {} at {}: {}", daemon.kind, daemon.address,
                     answer ? "its answer makes no sense" : failure);
 }
 
 }  // namespace
 
-Cluster query_scheduler(const std::string& address, const Message& request) {
-  return query<Cluster>(Network::Scope::kCluster, address, request);
+Cluster query_scheduler(const std::string& address, const Message& request, const Ciphers& ciphers) {
+  return query<Cluster>({"scheduler", Network::Scope::kCluster, address, ciphers}, request);
 }
 
-void probe_server(const std::string& socket_path, int dma_buf) {
-  query<Probe>(Network::Scope::kNode, socket_path, Probe{}, {dma_buf});
+Measurement survey_from(const Node& node, const Survey& survey, const Ciphers& ciphers) {
+  return query<Measurement>({"server", Network::Scope::kCluster, node.address, ciphers, 30s}, survey);
+}
+
+void probe_server(const std::string& socket_path, int dma_buf, const std::string& pci) {
+  query<Probe>({"server", Network::Scope::kNode, socket_path}, Probe{pci}, {dma_buf});
 }
 
 Traffic query_server(const std::string& socket_path) {
-  return query<Traffic>(Network::Scope::kNode, socket_path, StatusQuery{});
+  return query<Traffic>({"server", Network::Scope::kNode, socket_path}, StatusQuery{});
 }
 
 }  // namespace afdlink

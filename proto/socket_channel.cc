@@ -16,7 +16,12 @@ struct DescriptorBuffer {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxFrameDescriptors * sizeof(int))> bytes{};
 };
 
+constexpr size_t kMaxHandshakeBytes = 64 << 10;
+constexpr const char* kOneSecret = "only one end has a secret; give both the same --secret-file";
+
 void check_prefix(const FramePrefix& prefix) {
+  constexpr uint32_t kTlsHandshake = 0x0316;
+  if ((prefix.magic & 0xffff) == kTlsHandshake) throw Unavailable("{}", kOneSecret);
   if (prefix.magic != FramePrefix::kMagic) throw InvalidArgument("the peer does not speak afdlink's protocol");
   if (prefix.format_version != kFormatVersion) {
     throw Unavailable("the peer has format version {}, and this program has {}; run the same release on both",
@@ -27,7 +32,10 @@ void check_prefix(const FramePrefix& prefix) {
 
 }  // namespace
 
-SocketChannel::SocketChannel(EventLoop& loop, Fd socket) : socket_(std::move(socket)), watch_(loop, socket_.get()) {}
+SocketChannel::SocketChannel(EventLoop& loop, Fd socket, std::unique_ptr<Cipher> cipher)
+    : socket_(std::move(socket)), watch_(loop, socket_.get()), cipher_(std::move(cipher)) {
+  if (cipher_) enqueue({cipher_->take_output()});
+}
 
 // Closing alone would not tell the peer if a forked child holds the socket too.
 SocketChannel::~SocketChannel() { ::shutdown(socket_.get(), SHUT_RDWR); }
@@ -38,13 +46,21 @@ void SocketChannel::follow_peer_process(EventLoop& loop) {
     exit_watch_.emplace(loop, peer_process_.get()).when_readable([this] { hang_up("its process exited"); });
 }
 
-void SocketChannel::open(OnMessage on_message, OnClose on_close) {
-  on_message_ = std::move(on_message);
-  on_close_ = std::move(on_close);
-  watch_.when_readable([this] { read(); });
+void SocketChannel::authenticate(Callback on_success, OnClose on_failure) {
+  on_authenticated_ = std::move(on_success);
+  open({}, std::move(on_failure));
 }
 
-std::optional<uid_t> SocketChannel::peer_user() const { return afdlink::peer_user(socket_); }
+void SocketChannel::open(OnMessage on_message, OnClose on_close) {
+  if (!on_close_) watch_.when_readable([this] { read(); });
+  on_message_ = std::move(on_message);
+  on_close_ = std::move(on_close);
+}
+
+std::optional<uid_t> SocketChannel::peer_user() const {
+  if (!cipher_) return afdlink::peer_user(socket_);
+  return cipher_->established() ? std::optional(::geteuid()) : std::nullopt;
+}
 
 void SocketChannel::hang_up(const std::string& reason) {
   if (closed_because_.empty()) closed_because_ = reason;
@@ -66,6 +82,15 @@ void SocketChannel::send(const Message& message, std::initializer_list<int> desc
   } catch (const Unavailable& error) {
     return hang_up(error.what());
   }
+  if (cipher_) {
+    cipher_->encrypt(frame.bytes);
+    frame.bytes = cipher_->take_output();
+  }
+  enqueue(std::move(frame));
+}
+
+void SocketChannel::enqueue(Frame frame) {
+  if (frame.bytes.empty()) return;
   unsent_bytes_ += frame.bytes.size();
   unsent_descriptors_ += frame.descriptors.size();
   unsent_.push_back(std::move(frame));
@@ -100,6 +125,10 @@ void SocketChannel::read() {
   const std::weak_ptr alive = alive_;
   try {
     const bool open = receive();
+    if (on_authenticated_ && cipher_->established()) {
+      std::exchange(on_authenticated_, {})();
+      if (alive.expired()) return;
+    }
     while (deliver_one()) {
       if (alive.expired()) return;
     }
@@ -107,7 +136,7 @@ void SocketChannel::read() {
     if (open) return watch_.when_readable([this] { read(); });
   } catch (const Error& error) {
     if (alive.expired()) throw;
-    send(Refusal{error.code(), error.what()});
+    send(Refusal{error.code(), error.what()});  // Or TLS's alert, if that is what failed.
     closed_because_ = error.what();
   }
   // Copies, since the handler may destroy the originals.
@@ -127,6 +156,10 @@ bool SocketChannel::receive() {
   if (count < 0) closed_because_ = errno_text();
   if (count <= 0) return false;
 
+  if (cipher_) {
+    decrypt({bytes.data(), static_cast<size_t>(count)});
+    return true;
+  }
   received_.append(bytes.data(), count);
   if (const cmsghdr* rights = CMSG_FIRSTHDR(&header); rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     for (size_t offset = 0; CMSG_LEN(offset) < rights->cmsg_len; offset += sizeof(int)) {
@@ -137,6 +170,19 @@ bool SocketChannel::receive() {
   }
   if ((header.msg_flags & MSG_CTRUNC) != 0) throw Unavailable("descriptors were dropped; raise `ulimit -n`");
   return true;
+}
+
+void SocketChannel::decrypt(std::string_view wire) {
+  if (!cipher_->established()) {
+    if (unauthenticated_bytes_ == 0 && wire[0] == static_cast<char>(FramePrefix::kMagic & 0xff)) {
+      cipher_.reset();  // So that the peer can read the refusal.
+      throw Unavailable("{}", kOneSecret);
+    }
+    unauthenticated_bytes_ += wire.size();
+    check_range("the size of a handshake", unauthenticated_bytes_, 0, kMaxHandshakeBytes);
+  }
+  cipher_->decrypt(wire, received_);
+  enqueue({cipher_->take_output()});
 }
 
 bool SocketChannel::deliver_one() {

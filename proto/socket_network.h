@@ -2,8 +2,12 @@
 // its first byte.
 #pragma once
 
+#include <future>
+#include <map>
+
 #include "afdlink/base/event_loop.h"
 #include "afdlink/base/socket.h"
+#include "afdlink/proto/cipher.h"
 #include "afdlink/proto/network.h"
 
 namespace afdlink {
@@ -22,10 +26,20 @@ inline constexpr uint32_t kMaxFrameDescriptors = 3;
 inline constexpr size_t kMaxUnsentBytes = 16 << 20;
 inline constexpr size_t kMaxUnsentDescriptors = 1024;  // Each may keep a dead rank's memory alive.
 
+inline constexpr size_t kMaxHandshakes = 256;  // Under way on one listener. One more ends the oldest.
+
+// Throws InvalidArgument, saying how to make a secret, if there is none and the address is not on loopback.
+void require_secret(const Address& address, const Ciphers& ciphers);
+
+struct SocketOptions {
+  Ciphers ciphers;
+  std::optional<Address> from;                                               // See dial_tcp.
+  std::function<void(const std::string&)> warn = [](const std::string&) {};  // Of each caller that is turned away.
+};
+
 class SocketNetwork final : public Network {
  public:
-  // TCP connections are made from `host`.
-  explicit SocketNetwork(std::string host = kLoopback) : host_(std::move(host)) {}
+  explicit SocketNetwork(SocketOptions options = {}) : options_(std::move(options)) {}
 
   EventLoop& loop() { return loop_; }
 
@@ -36,7 +50,17 @@ class SocketNetwork final : public Network {
   Subscription when_signalled(int eventfd, Callback callback) override;
 
  private:
-  const std::string host_;
+  struct Lookup {
+    std::shared_future<Address> latest;  // That has ended.
+    std::future<Address> next;
+    Nanos started{};
+  };
+
+  // Waits only for a name's first look-up. Later ones run behind the loop's back, since a daemon redials at every tick.
+  Address resolve(const std::string& address);
+
+  const SocketOptions options_;
+  std::map<std::string, Lookup> lookups_;
   EventLoop loop_;
 };
 

@@ -10,6 +10,7 @@
 #include "afdlink/base/paths.h"
 #include "afdlink/base/socket.h"
 #include "afdlink/daemon/cli/local_cluster.h"
+#include "afdlink/transport/transport.h"
 
 namespace afdlink::cli {
 
@@ -17,6 +18,7 @@ struct DaemonFlags {
   std::string cpus;
   std::string runtime_dir = default_runtime_dir();
   std::string log_level = "info";
+  std::string secret_file;
 };
 
 struct SchedulerFlags : DaemonFlags {
@@ -30,8 +32,12 @@ struct ServerFlags : DaemonFlags {
   std::string node;
   std::string socket;
   std::string transport = "auto";
-  std::string interface;
-  std::string host = kLoopback;
+  std::vector<std::string> interfaces;
+  VerbsOptions verbs;
+  int pollers = 0;
+  std::string host;
+  std::string advertise;
+  uint16_t port = 0;
   uint64_t memory_per_user = installed_memory() / 2;
 };
 void run_server(const ServerFlags& flags);
@@ -40,6 +46,8 @@ struct ClusterFlags {
   int nodes = 1;
   std::string transport = "auto";
   std::vector<std::string> interfaces;
+  std::vector<std::string> hosts;
+  std::vector<std::string> namespaces;
   bool json = false;
 };
 LocalClusterOptions cluster_options(const ClusterFlags& flags);
@@ -63,22 +71,29 @@ struct DemoFlags : ClusterFlags {
 };
 void run_demo(const DemoFlags& flags);
 
-struct StatusFlags {
+struct ToolFlags {
   std::string scheduler = kDefaultScheduler;
-  bool watch = false;
+  std::string secret_file;
   bool json = false;
+};
+
+struct StatusFlags : ToolFlags {
+  bool watch = false;
 };
 void run_status(const StatusFlags& flags);
 
-struct DrainFlags {
-  std::string scheduler = kDefaultScheduler;
+struct DrainFlags : ToolFlags {
   std::string group;
   std::optional<int> rank;
   std::string node;
   bool undo = false;
   double timeout = 60;
-  bool json = false;
 };
 void run_drain(const DrainFlags& flags);
+
+struct DoctorFlags : ToolFlags {
+  DoctorFlags() { scheduler.clear(); }  // Only this machine is checked.
+};
+void run_doctor(const DoctorFlags& flags);
 
 }  // namespace afdlink::cli

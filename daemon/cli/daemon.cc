@@ -8,8 +8,8 @@
 
 namespace afdlink::cli {
 
-CpuClaim start_daemon(const DaemonFlags& flags, CpuRequest request) {
-  spdlog::set_default_logger(spdlog::stderr_color_mt(request.owner));
+void start_daemon(const DaemonFlags& flags, const std::string& name) {
+  spdlog::set_default_logger(spdlog::stderr_color_mt(name));
   spdlog::set_level(spdlog::level::from_str(flags.log_level));
   (void)std::signal(SIGPIPE, SIG_IGN);
   if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {  // Each mirror takes two descriptors.
@@ -18,6 +18,9 @@ CpuClaim start_daemon(const DaemonFlags& flags, CpuRequest request) {
   }
 
   prepare_runtime_dir(flags.runtime_dir);
+}
+
+CpuClaim claim_cores(const DaemonFlags& flags, CpuRequest request) {
   request.runtime_dir = flags.runtime_dir;
   request.cpus = flags.cpus;
   CpuClaim claim(request, allowed_cores());
@@ -28,6 +31,21 @@ CpuClaim start_daemon(const DaemonFlags& flags, CpuRequest request) {
   }
   pin_this_thread(claim.cpus());
   return claim;
+}
+
+std::function<void(const std::string&)> bounded_warnings() {
+  static constexpr int kBurst = 10;
+  static constexpr Nanos kPerLine = 5s;
+  struct State {
+    Nanos paid_until{};
+    int64_t left_out = 0;
+  };
+  return [state = std::make_shared<State>()](const std::string& text) {
+    if (state->paid_until > now() + (kBurst - 1) * kPerLine) return void(++state->left_out);
+    state->paid_until = std::max(state->paid_until, now()) + kPerLine;
+    const int64_t left_out = std::exchange(state->left_out, 0);
+    spdlog::warn("{}{}", text, left_out == 0 ? "" : fmt::format(" (and {} more such lines were left out)", left_out));
+  };
 }
 
 void announce_listening(const std::string& address) {

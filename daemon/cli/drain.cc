@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -38,10 +39,11 @@ std::vector<std::string> outstanding(const Cluster& cluster, const Drain& drain)
 void run_drain(const DrainFlags& flags) {
   if (!flags.rank && flags.node.empty()) throw InvalidArgument("say what to drain: --group with --rank, or --node");
   const Drain drain{flags.group, flags.rank, flags.node, flags.undo};
+  const Ciphers ciphers = tls_with_secret(flags.secret_file);
   const Interruption interruption;
   const auto deadline = now() + Seconds(flags.timeout);
-  const Cluster accepted = query_scheduler(flags.scheduler, drain);
-  for (Cluster cluster = accepted; !flags.undo; cluster = query_scheduler(flags.scheduler)) {
+  const Cluster accepted = query_scheduler(flags.scheduler, drain, ciphers);
+  for (Cluster cluster = accepted; !flags.undo; cluster = query_scheduler(flags.scheduler, StatusQuery{}, ciphers)) {
     const std::vector<std::string> waiting = outstanding(cluster, drain);
     if (waiting.empty()) break;
     if (now() > deadline || interruption.wait(50ms)) {

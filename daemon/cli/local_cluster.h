@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "afdlink/daemon/cli/process.h"
+#include "afdlink/proto/cipher.h"
+#include "afdlink/proto/messages.h"
 
 namespace afdlink {
 
@@ -14,9 +16,12 @@ struct LocalClusterOptions {
   int nodes = 1;
   std::string transport = "auto";
   std::vector<std::string> interfaces;  // Dealt to the nodes in turn.
-  std::string listen = "127.0.0.1:0";
-  std::string runtime_dir;   // Empty makes a temporary one.
-  std::string first_socket;  // Empty puts it in the runtime directory, like the others.
+  // For each node, or empty. The scheduler shares the first host, in the caller's namespace. Hosts bring a secret.
+  std::vector<std::string> hosts;
+  std::vector<std::string> namespaces;  // As `ip netns` names them.
+  uint16_t port = 0;                    // The scheduler's.
+  std::string runtime_dir;              // Empty makes a temporary one.
+  std::string first_socket;             // Empty puts it in the runtime directory, like the others.
   std::string log_level = "warning";
   std::vector<std::string> server_flags;  // More of them.
 };
@@ -28,9 +33,11 @@ class LocalCluster {
   // Returns once the scheduler knows every server.
   explicit LocalCluster(LocalClusterOptions options);
 
-  const std::string& scheduler_address() const { return options_.listen; }
+  const std::string& scheduler_address() const { return scheduler_address_; }
+  const std::string& secret_file() const { return secret_file_; }  // Empty if there is none.
+  Cluster query(const Message& request = StatusQuery{}) const;
   const std::vector<std::string>& sockets() const { return sockets_; }
-  std::string transport() const;
+  std::string transport() const;  // What the links use, or would.
   // Each node has a loopback address of its own, so that it can be cut off alone.
   static std::string host(int node) { return fmt::format("127.0.1.{}", node + 1); }
   // Throws Unavailable if one of the processes has exited.
@@ -54,10 +61,15 @@ class LocalCluster {
   };
 
   // Returns the line that the daemon prints once it listens.
-  std::string start(std::unique_ptr<ChildProcess>& process, std::vector<std::string> arguments) const;
+  std::string start(std::unique_ptr<ChildProcess>& process, std::vector<std::string> arguments,
+                    const std::string& network = "") const;
+  void make_secret();
 
   LocalClusterOptions options_;
   std::optional<TemporaryDirectory> temporary_;
+  std::string scheduler_address_;
+  std::string secret_file_;
+  Ciphers ciphers_;
   std::vector<std::string> sockets_;
   std::unique_ptr<ChildProcess> scheduler_;
   std::vector<std::unique_ptr<ChildProcess>> servers_;

@@ -21,11 +21,24 @@ void add_log_level(CLI::App* command, std::string& level) {
 }
 
 void add_transport(CLI::App* command, std::string& transport) {
-  command->add_option("--transport", transport, "Between nodes; auto takes verbs if an RDMA port is active")
-      ->check(CLI::IsMember({"auto", "verbs", "tcp"}));
+  command->add_option("--transport", transport, "Between nodes; auto takes verbs where it works, and TCP otherwise")
+      ->check(CLI::IsMember({"auto", "verbs", "ucx", "tcp"}));
+}
+
+void add_secret_file(CLI::App* command, std::string& path) {
+  command->add_option("--secret-file", path, "The cluster's secret, which it needs off loopback")
+      ->type_name("FILE")
+      ->envname("AFDLINK_SECRET_FILE");
+}
+
+void add_tool_flags(CLI::App* command, ToolFlags& flags) {
+  command->add_option("--scheduler", flags.scheduler, "The scheduler's address")->type_name("HOST:PORT");
+  add_secret_file(command, flags.secret_file);
+  command->add_flag("--json", flags.json, "Report in JSON");
 }
 
 void add_daemon_flags(CLI::App* command, DaemonFlags& flags) {
+  add_secret_file(command, flags.secret_file);
   command->add_option("--cpus", flags.cpus, "CPUs to claim, such as 2-3 (default: a free core)")->type_name("LIST");
   command->add_option("--runtime-dir", flags.runtime_dir, "For sockets and CPU claims")->type_name("DIR");
   add_log_level(command, flags.log_level);
@@ -34,15 +47,55 @@ void add_daemon_flags(CLI::App* command, DaemonFlags& flags) {
 void add_cluster_flags(CLI::App* command, ClusterFlags& flags) {
   command->add_option("--nodes", flags.nodes, "Servers to start");
   add_transport(command, flags.transport);
-  command->add_option("--interface", flags.interfaces, "RDMA ports, dealt to the nodes in turn")
+  command->add_option("--interface", flags.interfaces, "Each node's RDMA ports, as in a,b; dealt to the nodes in turn")
+      ->type_name("NAMES")
+      ->default_str("");
+  command->add_option("--host", flags.hosts, "Each node's address; the scheduler shares the first (default: loopback)")
+      ->type_name("ADDRESS")
+      ->default_str("");
+  command->add_option("--netns", flags.namespaces, "Each node's network namespace; run this command in the first")
       ->type_name("NAME")
       ->default_str("");
   command->add_flag("--json", flags.json, "Report in JSON");
 }
 
+void add_network_flags(CLI::App* server, ServerFlags& flags) {
+  add_transport(server, flags.transport);
+  server->add_option("--host", flags.host, "The address to bind (default: the one that leads to the scheduler)")
+      ->type_name("HOST");
+  server->add_option("--advertise", flags.advertise, "The address that other servers dial, if it is another")
+      ->type_name("HOST");
+  server->add_option("--port", flags.port, "For links, and the next one for TCP data (default: any that are free)")
+      ->check(CLI::Range(0, 65534))
+      ->default_str("");
+  server
+      ->add_option("--interface", flags.interfaces,
+                   "RDMA ports: DEVICE, DEVICE:PORT or a network interface (default: the fastest ones)")
+      ->type_name("NAME")
+      ->delimiter(',')
+      ->default_str("");
+  server
+      ->add_option("--pollers", flags.pollers, "Threads that move bytes (default: one per port, as far as cores allow)")
+      ->check(CLI::Range(1, kMaxRails))
+      ->default_str("");
+  server
+      ->add_option("--gid-index", flags.verbs.gid_index,
+                   "The GID of every port (default: chosen for each port and peer)")
+      ->check(CLI::Range(0, 255));
+  server->add_option("--traffic-class", flags.verbs.traffic_class, "RoCE's DSCP times four, plus the ECN bits")
+      ->check(CLI::Range(0, 255));
+  server->add_option("--service-level", flags.verbs.service_level, "InfiniBand's service level")
+      ->check(CLI::Range(0, 15));
+  server
+      ->add_option("--queue-pairs", flags.verbs.queue_pairs,
+                   "For each port and peer (default: one per member of a bond)")
+      ->check(CLI::Range(1, kMaxQueuePairs))
+      ->default_str("");
+}
+
 void add_daemons(CLI::App& app) {
   const auto [scheduler, own] = add_command(app, "scheduler", "Run the cluster's scheduler", run_scheduler);
-  scheduler->add_option("--listen", own->listen, "Where servers reach it, on loopback")->type_name("HOST:PORT");
+  scheduler->add_option("--listen", own->listen, "Where servers reach it")->type_name("HOST:PORT");
   scheduler->add_option("--silence", own->silence, "Seconds after which a silent rank or node is suspect")
       ->check(CLI::Range(0.5, 3600.0));
   add_daemon_flags(scheduler, *own);
@@ -52,10 +105,7 @@ void add_daemons(CLI::App& app) {
   server->add_option("--node", flags->node, "This node's name (default: the host name)")->type_name("NAME");
   server->add_option("--socket", flags->socket, "Where ranks attach (default: server.sock in the runtime directory)")
       ->type_name("PATH");
-  add_transport(server, flags->transport);
-  server->add_option("--interface", flags->interface, "The RDMA port: DEVICE, DEVICE:PORT or a network interface")
-      ->type_name("NAME");
-  server->add_option("--host", flags->host, "This node's own address, on loopback")->type_name("ADDRESS");
+  add_network_flags(server, *flags);
   server
       ->add_option("--memory-per-user", flags->memory_per_user,
                    "For one user's blocks and mirrors (default: half the memory)")
@@ -89,21 +139,25 @@ void add_demo(CLI::App& app) {
 void add_status(CLI::App& app) {
   const auto [status, flags] =
       add_command(app, "status", "Show the nodes, their cores and links, and the ranks", run_status);
-  status->add_option("--scheduler", flags->scheduler, "The scheduler's address")->type_name("HOST:PORT");
+  add_tool_flags(status, *flags);
   status->add_flag("--watch", flags->watch, "Repeat every second");
-  status->add_flag("--json", flags->json, "Report in JSON");
 }
 
 void add_drain(CLI::App& app) {
   const auto [drain, flags] =
       add_command(app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", run_drain);
-  drain->add_option("--scheduler", flags->scheduler, "The scheduler's address")->type_name("HOST:PORT");
+  add_tool_flags(drain, *flags);
   CLI::Option* group = drain->add_option("--group", flags->group, "Only ranks of this group")->type_name("NAME");
   drain->add_option("--rank", flags->rank, "This FFN rank")->needs(group);
   drain->add_option("--node", flags->node, "The FFN ranks on this node")->type_name("NAME");
   drain->add_flag("--undo", flags->undo, "Give them work again");
   drain->add_option("--timeout", flags->timeout, "Seconds to wait")->check(CLI::Range(0.0, 86400.0));
-  drain->add_flag("--json", flags->json, "Report in JSON");
+}
+
+void add_doctor(CLI::App& app) {
+  const auto [doctor, flags] = add_command(
+      app, "doctor", "Check this machine's set-up, and with --scheduler every path between the nodes", run_doctor);
+  add_tool_flags(doctor, *flags);
 }
 
 int run(int argc, char** argv) {
@@ -116,6 +170,7 @@ int run(int argc, char** argv) {
   add_demo(app);
   add_status(app);
   add_drain(app);
+  add_doctor(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -6,9 +6,11 @@
 namespace afdlink::cli {
 
 void run_scheduler(const SchedulerFlags& flags) {
-  check_tcp_address(flags.listen);
-  const CpuClaim claim = start_daemon(flags, {.owner = "scheduler"});
-  SocketNetwork network;
+  const Ciphers ciphers = tls_with_secret(flags.secret_file);
+  require_secret(Address(flags.listen), ciphers);
+  start_daemon(flags, "scheduler");
+  const CpuClaim claim = claim_cores(flags, {.owner = "scheduler"});
+  SocketNetwork network({.ciphers = ciphers, .warn = bounded_warnings()});
   network.loop().stop_on_termination_signals();
   Scheduler scheduler(network, flags.listen, format_cpu_list(claim.cpus()),
                       std::chrono::round<std::chrono::milliseconds>(Seconds(flags.silence)));

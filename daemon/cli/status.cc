@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -25,6 +26,17 @@ std::string describe_ranks(const GroupState& group, Role role, int ranks) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
+// "a (2 rails), b (tcp)"
+std::string describe_links(const Node& node) {
+  std::vector<std::string> parts;
+  for (const LinkState& link : node.links) {
+    std::string& part = parts.emplace_back(link.node);
+    if (link.transport != node.transport) part += fmt::format(" ({})", link.transport);
+    if (link.rails.size() > 1) part += fmt::format(" ({} rails)", link.rails.size());
+  }
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
 void print_table(const std::string& address, const Cluster& cluster) {
   fmt::print("scheduler {}, CPUs {}\n\n", address, or_none(cluster.scheduler_cpus));
   size_t width = 4;
@@ -35,7 +47,12 @@ void print_table(const std::string& address, const Cluster& cluster) {
   row("NODE", "STATE", "PID", "TRANSPORT", "CPUS", "LINKS");
   for (const Node& node : cluster.nodes) {
     row(node.name, node.connected ? "up" : "down", node.pid, node.transport, or_none(node.cpus),
-        or_none(fmt::format("{}", fmt::join(node.links, ", "))));
+        or_none(describe_links(node)));
+  }
+  for (const Node& node : cluster.nodes) {
+    for (const RailState& rail : node.rails) {
+      if (!rail.trouble.empty()) fmt::print("{} on {} {}\n", rail.name, node.name, rail.trouble);
+    }
   }
   if (cluster.groups.empty()) fmt::print("\nno ranks are attached\n");
   for (const GroupState& group : cluster.groups) {
@@ -53,11 +70,12 @@ void print_table(const std::string& address, const Cluster& cluster) {
 }  // namespace
 
 void run_status(const StatusFlags& flags) {
+  const Ciphers ciphers = tls_with_secret(flags.secret_file);
   const Interruption interruption;
   do {
     if (flags.watch && !flags.json && ::isatty(STDOUT_FILENO) != 0) fmt::print("\033[H\033[2J");
     try {
-      const Cluster cluster = query_scheduler(flags.scheduler);
+      const Cluster cluster = query_scheduler(flags.scheduler, StatusQuery{}, ciphers);
       if (flags.json) {
         fmt::print("{}\n", encode(cluster));
       } else {

@@ -13,7 +13,9 @@ LocalClusterOptions cluster_options(const ClusterFlags& flags) {
   return {.executable = std::filesystem::read_symlink("/proc/self/exe"),
           .nodes = flags.nodes,
           .transport = flags.transport,
-          .interfaces = flags.interfaces};
+          .interfaces = flags.interfaces,
+          .hosts = flags.hosts,
+          .namespaces = flags.namespaces};
 }
 
 void run_up(const UpFlags& flags) {
@@ -21,7 +23,7 @@ void run_up(const UpFlags& flags) {
   LocalClusterOptions options = cluster_options(flags);
   options.log_level = flags.log_level;
   if (!flags.private_cluster) {
-    options.listen = kDefaultScheduler;
+    options.port = HostPort::parse(kDefaultScheduler).port;
     options.runtime_dir = default_runtime_dir();
     options.first_socket = default_server_socket(options.runtime_dir);
   }
@@ -32,6 +34,7 @@ void run_up(const UpFlags& flags) {
                nlohmann::json{{"scheduler", cluster.scheduler_address()}, {"sockets", cluster.sockets()}}.dump());
   } else {
     fmt::print("scheduler  {}\n", cluster.scheduler_address());
+    if (!cluster.secret_file().empty()) fmt::print("secret     {}\n", cluster.secret_file());
     for (int node = 0; node < flags.nodes; ++node) fmt::print("node{:<6} {}\n", node, cluster.sockets()[node]);
     fmt::print("Press Ctrl-C to stop.\n");
   }

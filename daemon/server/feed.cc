@@ -97,23 +97,26 @@ Feed::Sent Feed::send_block(const FeedOrder& order, int stage, Connection& conne
     return Sent::kNothingNew;
   }
 
+  // A request that was given up may still be on another rail, and must not land on top of this one.
+  if (connection.writes_finished() < last_writes_[stage]) return Sent::kLater;
+
   std::array<Range, kMaxRanges> ranges;
   ranges[0] = {0, header.payload_bytes};
   const size_t count = routed_request
                            ? routed_ranges(routed_layout(group), {writer.control().row_readers(block), header.count},
                                            header.ranks, ranges)
                            : std::min<size_t>(header.payload_bytes, 1);
-  const Write write{.source = writer.outbox(),
+  const Write write{.source = order.outbox,
                     .source_base = block * writer.layout().block_bytes,
                     .target = order.offer.mirror,
-                    .target_key = {order.offer.address, order.offer.key},
+                    .target_key = order.offer.key,
                     .target_base = stage * writer.layout().block_bytes,
                     .ranges = std::span(ranges).first(count),
                     .header = bytes_of(message).first(message.used_bytes())};
   if (!connection.write(write)) return Sent::kLater;
 
   sent_versions_[stage] = version;
-  last_write_ = connection.writes_started();
+  last_writes_[stage] = last_write_ = connection.writes_started();
   add(traffic.transfers, 1);
   add(traffic.ranges, count);
   for (const Range& range : write.ranges) add(traffic.bytes, range.bytes);

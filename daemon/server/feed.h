@@ -21,6 +21,7 @@ struct TrafficCounters {
 struct FeedOrder {
   MirrorOffer offer;
   std::shared_ptr<const LocalRank> writer;  // Null while it is not attached here.
+  const Region* outbox = nullptr;           // The writer's.
   bool reader_replaced = false;             // Another incarnation holds the attention rank that these replies are for.
   std::optional<Notice::Type> ending;       // To send once nothing else is left.
 };
@@ -48,6 +49,7 @@ class Feed {
   std::optional<uint32_t> epoch_;
   std::optional<uint64_t> publications_;  // The writer's count, if all of them have been sent.
   std::array<uint64_t, kMaxStages> sent_versions_{};
+  std::array<uint64_t, kMaxStages> last_writes_{};
   std::optional<Notice::Type> ended_with_;
   uint64_t last_write_ = 0;
   std::atomic<bool> retired_ = false;

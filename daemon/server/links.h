@@ -1,25 +1,28 @@
-// Keeps one link to each server that this one needs. Of two servers, the one whose node name sorts first dials.
+// Keeps one link to each server that this one needs, on the best rails that reach it. Of two servers, the one whose
+// node name sorts first dials.
 #pragma once
 
 #include <list>
 #include <map>
 
-#include "afdlink/daemon/server/link.h"
 #include "afdlink/daemon/server/roster.h"
+#include "afdlink/daemon/server/route.h"
+#include "afdlink/daemon/server/trials.h"
+#include "afdlink/proto/sessions.h"
 
 namespace afdlink {
 
 class Links {
  public:
-  Links(Network& network, Transport& transport, const Node& self, const std::string& host,
+  Links(Network& network, std::vector<Transport*> transports, int pollers, const Node& self, const std::string& listen,
         std::function<void()> on_change);
 
   const std::string& address() const { return listener_.address; }
 
   // Drops links that have failed or been replaced, and dials those that are missing. Returns whether it dropped any.
   bool maintain(const Roster& roster);
-  // Returns whether a node has just become silent.
-  bool tick(Nanos silence);
+  // Returns whether a link has just come up, or a node become silent.
+  bool tick(const Cluster& cluster);
 
   Link* find_up(const std::string& node);
   std::vector<Link*> all_up();
@@ -28,6 +31,10 @@ class Links {
   std::string why_down(const std::string& node) const;
 
  private:
+  // A connection that has yet to say what it is for.
+  struct Caller : SessionBase {
+    static bool introduced() { return false; }
+  };
   // A node that is needed and has no link.
   struct Outage {
     std::string reason;
@@ -35,17 +42,36 @@ class Links {
     bool silent = false;
     bool may_dial = true;  // Once per tick.
   };
+  struct Known {
+    uint64_t incarnation = 0;
+    std::vector<RailState> rails;  // Its and this node's, when they were last looked at.
+    PeerRoute route;
+  };
+
+  void on_hello(Caller& caller, const LinkHello& hello);
+  void on_survey(Caller& caller, const Survey& survey);
+  std::unique_ptr<Channel> take(Caller& caller);
+  Transport& transport_named(const std::string& name) const;
+  std::vector<Transport*> shared_with(const Node& peer) const;
+  void follow(const Cluster& cluster);
 
   std::string reason_to_drop(std::list<Link>::const_iterator link, const Cluster& cluster) const;
+  void learn_from(const Link& dropped, const std::string& reason, Nanos silence);
   void dial(const Node& peer);
+  void seek_better(const Link& link, const Node& peer);
+  void announce(const Link& link);
   void note_failure(const std::string& node, const std::string& reason);
 
   Network& network_;
-  Transport& transport_;
+  const std::vector<Transport*> transports_;
+  const int pollers_;
   const Node& self_;
   const std::function<void()> on_change_;
   std::list<Link> links_;  // Oldest first.
   std::map<std::string, Outage> outages_;
+  std::map<std::string, Known> known_;  // Of the nodes that the scheduler lists.
+  Trials trials_;
+  Sessions<Caller> callers_;
   Network::Listener listener_;
 };
 

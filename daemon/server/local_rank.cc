@@ -23,22 +23,27 @@ std::vector<Fd> checked_descriptors(std::vector<Fd> descriptors, const Memory& m
 
 }  // namespace
 
-LocalRank::LocalRank(Claim claim, std::vector<Fd> descriptors)
+LocalRank::LocalRank(Claim claim, std::vector<Fd> descriptors, std::vector<int> cpus)
     : claim_(checked_claim(std::move(claim))),
       layout_(outbox_layout(claim_.group, claim_.role)),
       descriptors_(checked_descriptors(std::move(descriptors), claim_.memory)),
       control_(control_fd(), layout_, Access::kRead),
-      bell_(control_fd()) {
+      bell_(control_fd()),
+      locality_{claim_.memory.pci, std::move(cpus)} {
   // Its peers would refuse a bad outbox too, but then they would be the ones to fail.
   if (!claim_.memory.on_device()) check_shared_memory(outbox_fd(), 0, layout_.outbox_bytes());
 }
 
-void LocalRank::register_outbox(Transport& transport) {
+const Region* LocalRank::register_outbox(Transport& transport) {
   if (claim_.memory.on_device() && !gpu_direct()) {
     throw Unavailable("{} has a reader outside its domain, and its blocks are out of the NIC's reach ({})",
                       rank_name(claim_.role, claim_.rank), claim_.memory.reason);
   }
-  if (!outbox_) outbox_ = transport.add_region(descriptors_.back().get(), layout_.outbox_bytes(), Region::Use::kSource);
+  std::unique_ptr<Region>& outbox = outboxes_[&transport];
+  if (!outbox)
+    outbox = transport.add_region(descriptors_.back().get(), layout_.outbox_bytes(), Region::Use::kSource,
+                                  transport.nearest(locality_));
+  return outbox.get();
 }
 
 std::optional<DeviceMemory> LocalRank::take_mirror_memory() {

@@ -1,6 +1,7 @@
 // A rank attached to this server, and the memory that it has passed.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -20,11 +21,12 @@ struct DeviceMemory {
 class LocalRank {
  public:
   // Throws InvalidArgument if the claim, whose group is resolved, or the memory is not valid.
-  LocalRank(Claim claim, std::vector<Fd> descriptors);
+  LocalRank(Claim claim, std::vector<Fd> descriptors, std::vector<int> cpus = {});
 
   const Claim& claim() const { return claim_; }
   const OutboxLayout& layout() const { return layout_; }
   const ControlArea& control() const { return control_; }
+  const Locality& locality() const { return locality_; }
   const RemoteBell& bell() const { return bell_; }
 
   int control_fd() const { return descriptors_[0].get(); }
@@ -32,8 +34,7 @@ class LocalRank {
 
   // Registers the outbox when its first reader on another node appears. The control thread calls this before it hands
   // the rank to a feed.
-  void register_outbox(Transport& transport);
-  const Region* outbox() const { return outbox_.get(); }
+  const Region* register_outbox(Transport& transport);
 
   // The NIC can reach this rank's device, so the mirrors that it reads can lie there too.
   bool gpu_direct() const { return descriptors_.size() == 3; }
@@ -51,7 +52,8 @@ class LocalRank {
   std::vector<Fd> descriptors_;
   ControlArea control_;
   RemoteBell bell_;
-  std::unique_ptr<Region> outbox_;
+  Locality locality_;
+  std::map<const Transport*, std::unique_ptr<Region>> outboxes_;
   std::vector<DeviceMemory> supplied_;
   int lacking_ = 0;
   int ordered_ = 0;

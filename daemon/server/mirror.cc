@@ -5,7 +5,7 @@
 
 namespace afdlink {
 
-Mirror::Mirror(Transport& transport, const Group& group, Role writer, std::optional<DeviceMemory> device)
+Mirror::Mirror(Transport& transport, RailMask near, const Group& group, Role writer, std::optional<DeviceMemory> device)
     : id_(random_id()),
       writer_(writer),
       layout_(mirror_layout(group, writer)),
@@ -14,7 +14,7 @@ Mirror::Mirror(Transport& transport, const Group& group, Role writer, std::optio
       outbox_fd_(device ? std::move(device->handle) : create_shared_memory("afdlink-mirror", layout_.outbox_bytes())),
       control_(control_fd_.get(), layout_, Access::kWrite),
       region_(transport.add_region((device ? device->dma_buf : outbox_fd_).get(), layout_.outbox_bytes(),
-                                   Region::Use::kTarget)) {}
+                                   Region::Use::kTarget, near)) {}
 
 bool Mirror::receive(const Notice& notice, std::span<const std::byte> header_bytes, const MirrorReaders& readers) {
   if (notice.type != Notice::Type::kBlock) {

@@ -19,7 +19,7 @@ struct MirrorReaders {
 class Mirror {
  public:
   // Without `device`, it is in host memory.
-  Mirror(Transport& transport, const Group& group, Role writer, std::optional<DeviceMemory> device);
+  Mirror(Transport& transport, RailMask near, const Group& group, Role writer, std::optional<DeviceMemory> device);
 
   uint64_t id() const { return id_; }
   int control_fd() const { return control_fd_.get(); }

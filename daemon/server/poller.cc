@@ -37,24 +37,35 @@ class Arrivals final : public Receiver {
 
 }  // namespace
 
-Poller::Poller()
+Poller::Poller(int count)
     : control_fd_(ControlArea::create({})),
       control_(control_fd_.get(), {}, Access::kWrite),
-      news_fd_(create_eventfd()) {
+      news_fd_(create_eventfd()),
+      shares_(count) {
   forbid_new_writers(control_fd_.get());  // Every user's ranks get it.
 }
 
-bool Poller::poll() {
+Traffic Poller::traffic() const {
+  Traffic sum;
+  for (const Share& share : shares_) {
+    sum.transfers += share.traffic.transfers;
+    sum.ranges += share.traffic.ranges;
+    sum.bytes += share.traffic.bytes;
+  }
+  return sum;
+}
+
+bool Poller::poll(Share& share) {
   bool progress = false;
-  for (const PollTable::Link& link : table_.links) progress = poll_link(link) || progress;
+  for (const PollTable::Link& link : share.table.links) progress = poll_link(link, share.traffic) || progress;
   return progress;
 }
 
-bool Poller::poll_link(const PollTable::Link& link) {
+bool Poller::poll_link(const PollTable::Link& link, TrafficCounters& traffic) {
   if (link.data->failed.load(std::memory_order_relaxed)) return false;
   Connection& connection = *link.data->connection;
   bool progress = false;
-  for (const auto& [feed, order] : link.feeds) progress = feed->pump(order, connection, traffic_) || progress;
+  for (const auto& [feed, order] : link.feeds) progress = feed->pump(order, connection, traffic) || progress;
   Arrivals arrivals(link);
   progress = connection.poll(arrivals) || progress;
 
@@ -64,9 +75,9 @@ bool Poller::poll_link(const PollTable::Link& link) {
   return progress;
 }
 
-void Poller::adopt(PollTable& table) {
-  std::swap(table_, table);
-  for (const PollTable::Link& link : table_.links) {
+void Poller::adopt(Share& share, PollTable& table) {
+  std::swap(share.table, table);
+  for (const PollTable::Link& link : share.table.links) {
     for (const auto& [mirror, readers] : link.mirrors) mirror->admit(readers);
     for (const auto& [feed, order] : link.feeds) {
       // The reply block is about to be rewritten for the successor, and the old reader may only be frozen.
@@ -77,8 +88,8 @@ void Poller::adopt(PollTable& table) {
   }
 }
 
-void Poller::arm() {
-  for (const PollTable::Link& link : table_.links) {
+void Poller::arm(const Share& share) {
+  for (const PollTable::Link& link : share.table.links) {
     if (!link.data->failed.load(std::memory_order_relaxed)) link.data->connection->arm();
   }
 }

@@ -5,6 +5,6 @@
 namespace afdlink {
 
 // Does what a Probe asks, over a connection from this server to itself. Throws why the transport cannot.
-void probe_device(Transport& transport, int dma_buf);
+void probe_device(Transport& transport, int dma_buf, const Locality& device);
 
 }  // namespace afdlink

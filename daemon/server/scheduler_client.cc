@@ -7,7 +7,7 @@ namespace afdlink {
 void SchedulerClient::connect() {
   try {
     channel_ = network_.dial(Network::Scope::kCluster, address_);
-  } catch (const Unavailable& error) {
+  } catch (const Error& error) {
     return lose(error.what());
   }
   channel_->open([this](const Message& message, auto&) { handle(message); },
@@ -39,7 +39,7 @@ void SchedulerClient::handle(const Message& message) {
   trusted_ = trusted_ || is_operator(channel_->peer_user());
   if (!trusted_) return lose("another user listens there");
   refusal_.clear();
-  if (std::exchange(missed_, false)) spdlog::info("reached the scheduler");
+  if (!std::exchange(reasons_, {}).empty()) spdlog::info("reached the scheduler");
   std::visit(Overloaded{[&](const Cluster& cluster) { handlers_.on_cluster(cluster); },
                         [&](const Refusal& refused) { handlers_.on_rank_refused(refused); }, [](const Heartbeat&) {},
                         kUnexpected},
@@ -47,7 +47,9 @@ void SchedulerClient::handle(const Message& message) {
 }
 
 void SchedulerClient::lose(const std::string& reason) {
-  if (!std::exchange(missed_, true)) spdlog::info("waiting for the scheduler at {}: {}", address_, reason);
+  if (reasons_.size() < kMaxReasons && reasons_.insert(reason).second) {
+    spdlog::warn("waiting for the scheduler at {}: {}", address_, reason);
+  }
   refusal_.clear();
   channel_.reset();
 }

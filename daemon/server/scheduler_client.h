@@ -1,6 +1,8 @@
 // A server's connection to the scheduler, made again whenever it breaks or falls silent.
 #pragma once
 
+#include <set>
+
 #include "afdlink/proto/network.h"
 
 namespace afdlink {
@@ -33,7 +35,8 @@ class SchedulerClient {
   const Handlers handlers_;
   std::unique_ptr<Channel> channel_;
   bool trusted_ = false;
-  bool missed_ = false;
+  static constexpr size_t kMaxReasons = 8;
+  std::set<std::string> reasons_;  // That have been logged since it was last reached.
   int64_t ticks_ = 0;
   Nanos quiet_{};
   std::string refusal_;

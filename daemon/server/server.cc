@@ -16,21 +16,21 @@ std::string describe(const Claim& claim) {
 
 }  // namespace
 
-Server::Server(Network& network, Transport& transport, Poller& poller, ServerOptions options)
-    : transport_(transport),
+Server::Server(Network& network, std::vector<Transport*> transports, Poller& poller, ServerOptions options)
+    : transports_(std::move(transports)),
       poller_(poller),
       options_(std::move(options)),
       self_{.name = options_.node,
             .incarnation = random_id(),
-            .transport = transport.name(),
+            .transport = transports_.at(0)->name(),
             .cpus = options_.cpus,
             .pid = ::getpid()},
       roster_(options_.node),
       sessions_(
           [this](Session& session, const Message& message, std::vector<Fd>& fds) { handle(session, message, fds); },
           [this](Session& session, const std::string& reason) { detach(session, reason); }),
-      links_(network, transport, self_, options_.host, [this] { reconcile(); }),
-      wiring_(transport, poller, links_, roster_),
+      links_(network, transports_, poller.count(), self_, options_.listen, [this] { reconcile(); }),
+      wiring_(poller, links_, roster_),
       scheduler_(network, options_.scheduler,
                  {.on_connect =
                       [this] {
@@ -47,8 +47,12 @@ Server::Server(Network& network, Transport& transport, Poller& poller, ServerOpt
                                [this](auto channel) { sessions_.accept(std::move(channel)); })),
       news_(network.when_signalled(poller.news_fd(), [this] { reconcile(); })),
       ticker_(network.every(kTick, [this] { tick(); })) {
-  self_.address = links_.address();
-  spdlog::info("node '{}' serves ranks on {}, over {}", self_.name, options_.socket, transport.description());
+  self_.address = options_.advertise.empty()
+                      ? links_.address()
+                      : HostPort{options_.advertise, HostPort::parse(links_.address()).port}.text();
+  describe_self();
+  spdlog::info("node '{}' serves ranks on {}, and links on {}", self_.name, options_.socket, self_.address);
+  for (const RailState& rail : self_.rails) spdlog::info("{} can use {}", rail.transport, rail.name);
   scheduler_.connect();
 }
 
@@ -64,7 +68,7 @@ void Server::handle(Session& session, const Message& message, std::vector<Fd>& d
                         },
                         [&](const Probe& probe) {
                           check_range("the number of a probe's descriptors", std::ssize(descriptors), 1, 1);
-                          probe_device(transport_, descriptors[0].get());
+                          probe_device(*transports_[0], descriptors[0].get(), {probe.pci});
                           session.channel->send(probe);
                         },
                         [&](const MirrorMemory&) {
@@ -72,7 +76,7 @@ void Server::handle(Session& session, const Message& message, std::vector<Fd>& d
                           session.rank->supply_mirror_memory(descriptors);
                           reconcile();
                         },
-                        [&](const StatusQuery&) { session.channel->send(poller_.traffic()); }, kUnexpected},
+                        [&](const StatusQuery&) { session.channel->send(traffic()); }, kUnexpected},
              message);
 }
 
@@ -93,7 +97,7 @@ void Server::attach(Session& session, Claim claim, std::vector<Fd>& descriptors)
   claim.drain = 0;
   claim.group = resolved(std::move(claim.group));
   check_memory(claim);
-  auto rank = std::make_shared<LocalRank>(std::move(claim), std::move(descriptors));
+  auto rank = std::make_shared<LocalRank>(std::move(claim), std::move(descriptors), session.channel->peer_cpus());
   session.doorbell = poller_.add_doorbell();
   session.rank = std::move(rank);
   send_claim(session);
@@ -148,13 +152,36 @@ void Server::on_rank_refused(const Refusal& refusal) {
 
 // ---- Keeping everyone up to date
 
+Traffic Server::traffic() const {
+  Traffic traffic = poller_.traffic();
+  for (const Rail& rail : transports_[0]->rails()) {
+    traffic.rails.push_back({rail.name, rail.bytes, rail.work_requests, rail.doorbells, rail.flushes});
+  }
+  return traffic;
+}
+
+void Server::describe_self() {
+  const Node before = self_;
+  self_.links.clear();
+  for (const Link* link : links_.all_up()) {
+    if (!link->peer().empty()) self_.links.push_back(link->state());
+  }
+  self_.rails.clear();
+  for (const Transport* transport : transports_) {
+    for (const Rail& rail : transport->rails()) self_.rails.push_back({transport->name(), rail.name, rail.trouble});
+  }
+  if (self_ != before) scheduler_.send(self_);
+}
+
 void Server::tick() {
   time_ += kTick;
   const Nanos silence = roster_.cluster().silence_ms * 1ms;
   scheduler_.tick(silence);
   sessions_.tick();
 
-  bool changed = links_.tick(silence);
+  for (Transport* transport : transports_) transport->maintain();
+  if (time_ / kTick % kTicksPerHeartbeat == 0) describe_self();
+  bool changed = links_.tick(roster_.cluster());
   for (Session& session : sessions_) {
     if (!session.attached) continue;
     if (const bool silent = session.quiet >= silence; std::exchange(session.rank->silent, silent) != silent) {
@@ -198,11 +225,7 @@ void Server::reconcile() {
     }
   }
 
-  std::vector<std::string> linked;
-  for (const Link* link : links_.all_up()) {
-    if (!link->peer().empty()) linked.push_back(link->peer());
-  }
-  if (std::exchange(self_.links, linked) != linked) scheduler_.send(self_);
+  describe_self();
 }
 
 }  // namespace afdlink

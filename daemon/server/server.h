@@ -14,15 +14,17 @@ struct ServerOptions {
   std::string scheduler;
   std::string node;
   std::string socket;
-  std::string host;  // For links.
-  std::string cpus;  // For `status`.
+  std::string listen;  // For links.
+  std::string cpus;    // For `status`.
   uint64_t memory_per_user = UINT64_MAX;
+  std::string advertise;  // The host that other servers dial, if it is another.
 };
 
 class Server {
  public:
   // One of its ticks throws if the scheduler keeps refusing this server.
-  Server(Network& network, Transport& transport, Poller& poller, ServerOptions options);
+  // The transports are in order of preference.
+  Server(Network& network, std::vector<Transport*> transports, Poller& poller, ServerOptions options);
   ~Server();
 
  private:
@@ -50,10 +52,12 @@ class Server {
   void send_report(Session& session);
   void on_rank_refused(const Refusal& refusal);
 
+  Traffic traffic() const;
+  void describe_self();
   void tick();
   void reconcile();
 
-  Transport& transport_;
+  const std::vector<Transport*> transports_;
   Poller& poller_;
   const ServerOptions options_;
   Node self_;

@@ -47,9 +47,10 @@ void Wiring::update(const LocalRanks& granted, const LocalRanks& departed) {
   PollTable table;
   for (Link* link : links) {
     update_feeds(*link, granted, departed);
-    table.links.push_back(table_entry(*link));
-    for (const auto& [feed, order] : table.links.back().feeds) {
-      if (order.writer && order.writer->claim().memory.on_gpu()) table.longest_sleep = kGpuSleep;
+    for (uint32_t connection = 0; connection < link->paths().size(); ++connection)
+      table.links.push_back(table_entry(*link, connection));
+    for (const auto& [mirror, entry] : link->orders()) {
+      if (entry.order.writer && entry.order.writer->claim().memory.on_gpu()) table.longest_sleep = kGpuSleep;
     }
   }
   // This destroys the connections of dropped links. Only then may a new link be asked to write the same mirrors.
@@ -68,14 +69,16 @@ std::map<Wiring::Key, Wiring::Wanted> Wiring::wanted_mirrors(const LocalRanks& g
       Wanted& mirror = wanted[{writer.node, writer.incarnation, keeper != nullptr ? keeper->claim().incarnation : 0}];
       mirror.readers.push_back(reader);
       mirror.keeper = keeper;
+      mirror.writer_rank = writer.rank;
     }
   }
   return wanted;
 }
 
-std::shared_ptr<Mirror> Wiring::create_mirror(const Key& key, const Wanted& wanted) {
-  std::shared_ptr<Mirror> mirror;
-  if (links_.find_up(std::get<0>(key)) == nullptr) return mirror;
+void Wiring::create_mirror(const Key& key, const Wanted& wanted) {
+  const Link* link = links_.find_up(std::get<0>(key));
+  if (link == nullptr) return;
+  Transport& transport = link->transport();
   attempt(std::get<1>(key), [&] {
     std::optional<DeviceMemory> device;
     if (wanted.keeper != nullptr && wanted.keeper->gpu_direct()) {
@@ -83,16 +86,31 @@ std::shared_ptr<Mirror> Wiring::create_mirror(const Key& key, const Wanted& want
       if (!device) return;
     }
     const Claim& reader = wanted.readers.front()->claim();
-    mirror = std::make_shared<Mirror>(transport_, reader.group, other(reader.role), std::move(device));
+    RailMask near = 0;
+    for (const auto& rank : wanted.readers) {
+      if (wanted.keeper == nullptr || wanted.keeper == rank.get()) near |= transport.nearest(rank->locality());
+    }
+    auto mirror = std::make_shared<Mirror>(transport, near, reader.group, other(reader.role), std::move(device));
+    mirrors_[key] = {std::move(mirror), &transport, near, wanted.writer_rank};
   });
-  return mirror;
+}
+
+// The writers are dealt to those connections that have a rail near the mirror, or else to all.
+uint32_t Wiring::connection_of(const Entry& entry, const Link& link) {
+  std::vector<uint32_t> near;
+  for (uint32_t i = 0; i < link.paths().size(); ++i) {
+    if ((link.paths()[i].data->connection->rails() & entry.near) != 0) near.push_back(i);
+  }
+  return near.empty() ? entry.writer_rank % link.paths().size() : near[entry.writer_rank % near.size()];
 }
 
 void Wiring::update_mirrors(const LocalRanks& granted) {
   std::map<Key, Wanted> wanted = wanted_mirrors(granted);
   for (auto entry = mirrors_.begin(); entry != mirrors_.end();) {
     const auto current = entry++;
-    if (!wanted.contains(current->first)) retiring_.insert(mirrors_.extract(current));
+    const Link* link = links_.find_up(std::get<0>(current->first));
+    const bool out_of_reach = link != nullptr && &link->transport() != current->second.transport;
+    if (!wanted.contains(current->first) || out_of_reach) retiring_.insert(mirrors_.extract(current));
   }
   std::erase_if(retiring_, [&](const auto& entry) {
     const Link* link = links_.find_up(std::get<0>(entry.first));
@@ -106,9 +124,8 @@ void Wiring::update_mirrors(const LocalRanks& granted) {
         unfinished_ = true;
         continue;
       }
-      const std::shared_ptr<Mirror> mirror = create_mirror(key, want);
-      if (!mirror) continue;
-      mirrors_[key].mirror = mirror;
+      create_mirror(key, want);
+      if (!mirrors_.contains(key)) continue;
     }
     MirrorReaders& current = mirrors_[key].readers;
     if (current.ranks != want.readers) current = {current.epoch + 1, std::move(want.readers)};
@@ -127,7 +144,8 @@ void Wiring::update_feeds(Link& link, const LocalRanks& granted, const LocalRank
     if (!writer) continue;
     const bool valid =
         order.offer.reply_reader >= 0 && order.offer.reply_reader < writer->claim().group.attention_ranks;
-    if (!order.writer && valid && attempt(order.offer.writer, [&] { writer->register_outbox(transport_); })) {
+    if (!order.writer && valid &&
+        attempt(order.offer.writer, [&] { order.outbox = writer->register_outbox(link.transport()); })) {
       order.writer = writer;
       order.reader_replaced = is_reader_replaced(*writer, order.offer);
     }
@@ -143,12 +161,16 @@ bool Wiring::is_reader_replaced(const LocalRank& writer, const MirrorOffer& offe
          std::ranges::any_of(roster_.holders(writer.claim().group.name, Role::kAttention), is_successor);
 }
 
-PollTable::Link Wiring::table_entry(Link& link) const {
-  PollTable::Link entry{.data = link.data()};
-  for (const auto& [mirror, order] : link.orders()) entry.feeds.push_back({order.feed, order.order});
+PollTable::Link Wiring::table_entry(Link& link, uint32_t connection) const {
+  const std::shared_ptr<DataConnection>& data = link.paths()[connection].data;
+  PollTable::Link entry{.poller = std::countr_zero(data->connection->rails()) % poller_.count(), .data = data};
+  for (const auto& [mirror, order] : link.orders()) {
+    if (order.order.offer.connection == connection) entry.feeds.push_back({order.feed, order.order});
+  }
   const auto add_mirrors = [&](const auto& mirrors) {
     for (const auto& [key, known] : mirrors) {
-      if (std::get<0>(key) == link.peer()) entry.mirrors.push_back({known.mirror, known.readers});
+      if (std::get<0>(key) == link.peer() && connection_of(known, link) == connection)
+        entry.mirrors.push_back({known.mirror, known.readers});
     }
   };
   add_mirrors(mirrors_);
@@ -168,12 +190,11 @@ void Wiring::send_offers(Link& link) {
     if (entry.offered_on == link.id() && entry.offered_epoch == entry.readers.epoch) continue;
     entry.offered_on = link.id();
     entry.offered_epoch = entry.readers.epoch;
-    const RegionKey region = entry.mirror->region().key();
     MirrorOffer offer{.mirror = entry.mirror->id(),
                       .epoch = entry.readers.epoch,
                       .writer = std::get<1>(key),
-                      .address = region.address,
-                      .key = region.key};
+                      .key = entry.mirror->region().key(),
+                      .connection = connection_of(entry, link)};
     for (const auto& reader : entry.readers.ranks) {
       if (reader->claim().role == Role::kFfn) {
         offer.readers |= bit(reader->claim().rank);

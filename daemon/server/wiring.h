@@ -19,8 +19,7 @@ class Wiring {
     std::string trouble;
   };
 
-  Wiring(Transport& transport, Poller& poller, Links& links, const Roster& roster)
-      : transport_(transport), poller_(poller), links_(links), roster_(roster) {}
+  Wiring(Poller& poller, Links& links, const Roster& roster) : poller_(poller), links_(links), roster_(roster) {}
 
   // The incarnations whose servers have reported them lost.
   std::vector<uint64_t> lost_writers() const;
@@ -40,10 +39,14 @@ class Wiring {
   struct Wanted {
     std::vector<std::shared_ptr<const LocalRank>> readers;
     LocalRank* keeper = nullptr;
+    int writer_rank = 0;
   };
 
   struct Entry {
     std::shared_ptr<Mirror> mirror;
+    const Transport* transport = nullptr;  // That it is registered with.
+    RailMask near = 0;                     // Its readers.
+    int writer_rank = 0;
     MirrorReaders readers;
     uint64_t offered_on = 0;  // A link's id.
     uint32_t offered_epoch = 0;
@@ -55,16 +58,16 @@ class Wiring {
   };
 
   std::map<Key, Wanted> wanted_mirrors(const LocalRanks& granted) const;
-  std::shared_ptr<Mirror> create_mirror(const Key& key, const Wanted& wanted);
+  void create_mirror(const Key& key, const Wanted& wanted);
+  static uint32_t connection_of(const Entry& entry, const Link& link);
   void update_mirrors(const LocalRanks& granted);
   void update_feeds(Link& link, const LocalRanks& granted, const LocalRanks& departed);
   bool is_reader_replaced(const LocalRank& writer, const MirrorOffer& offer) const;
-  PollTable::Link table_entry(Link& link) const;
+  PollTable::Link table_entry(Link& link, uint32_t connection) const;
   void send_offers(Link& link);
   // Runs `step` unless it failed a moment ago, and remembers a failure under `incarnation`.
   bool attempt(uint64_t incarnation, const std::function<void()>& step);
 
-  Transport& transport_;
   Poller& poller_;
   Links& links_;
   const Roster& roster_;

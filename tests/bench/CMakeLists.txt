@@ -14,3 +14,7 @@ afdlink_benchmark(failover)
 afdlink_benchmark(floor)
 afdlink_benchmark(mpi MPI::MPI_CXX)
 afdlink_benchmark(ucx PkgConfig::ucx)
+
+# This one also runs in the guest, whose emulated CPU is another.
+add_executable(bench_verbs verbs.cc)
+target_link_libraries(bench_verbs PRIVATE afdlink::server)

@@ -82,8 +82,8 @@ void receive_all(const Fd& socket, const Mapping& memory) {
 }
 
 void tcp(const Run& run) {
-  const Fd listener = listen_tcp("127.0.0.1:0");
-  const Fd near = dial_tcp(local_address(listener));
+  const Fd listener = listen_tcp(Address(kLoopback, 0));
+  const Fd near = dial_tcp(Address::local(listener.get()));
   await_fd(listener.get(), POLLIN, 5s);
   const Fd far = accept_connection(listener);
   run_sides(

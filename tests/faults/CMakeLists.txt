@@ -42,5 +42,6 @@ without_rule(late_reply_is_written client/inbox.cc "return slot.taken.load() == 
                      (batch.kind == Kind::kRouted && (taken.holds_reply_block || !slot.held.load()));")
 without_rule(no_check_after_reading client/request.cc "slot.version() == replies_[ffn].version" "true")
 without_rule(old_link_lives_on daemon/server/links.cc "link = links_.erase(link);"
-             "new auto(link->data()); link = links_.erase(link);")
+             "new auto(link->paths()); link = links_.erase(link);")
+without_rule(stall_goes_unnoticed daemon/server/link.cc "if (path.stalled < patience) return;" "return;")
 without_rule(mirror_serves_any_reader client/inbox.cc "(header.ranks & bit(rank_.rank())) != 0" "true")

@@ -1,7 +1,7 @@
 // Kills, freezes, replaces and cuts off real processes while 3 attention and 3 FFN ranks on 3 nodes exchange and check
 // every result. After each round of up to three faults at once, every attention rank must get going again.
 //
-//   chaos FAULTS SEED [RDMA_DEVICE RDMA_DEVICE NETWORK_INTERFACE]
+//   chaos FAULTS SEED [RDMA_DEVICES RDMA_DEVICES NETWORK_INTERFACE]
 //
 // Over TCP it runs in a network namespace of its own. Over verbs it takes the interface down, so run that in the guest.
 #include <fmt/format.h>
@@ -15,7 +15,6 @@
 
 #include "afdlink/base/memory.h"
 #include "afdlink/daemon/cli/local_cluster.h"
-#include "afdlink/proto/query.h"
 #include "faults/exact_model.h"
 
 namespace afdlink::test {
@@ -117,7 +116,8 @@ class Chaos {
                   .nodes = kRanks,
                   .transport = verbs.empty() ? "tcp" : "verbs",
                   .interfaces = verbs.empty() ? verbs : std::vector(verbs.begin(), verbs.begin() + 2),
-                  .log_level = "error"}) {
+                  .log_level = "error",
+                  .server_flags = {"--pollers", "2"}}) {
     for (int seat = 0; seat < 2 * kRanks; ++seat) start_rank(seat);
   }
 
@@ -145,7 +145,7 @@ class Chaos {
       fmt::print("attention {} made {} exchanges; its last error: {}\n", rank, score_.exchanges[rank].load(),
                  score_.last_error[rank].data());
     }
-    fmt::print("{}\n", encode(query_scheduler(cluster_.scheduler_address())));
+    fmt::print("{}\n", encode(cluster_.query()));
   }
 
   bool passed() const { return score_.wrong == 0 && score_.errors > 0 && score_.fenced > 0; }
@@ -207,7 +207,7 @@ class Chaos {
       replaced_.emplace_back(seat, std::move(ranks_[seat]), score_.attaches[seat].load());
       start_rank(seat);
     }
-    // A server cannot start on an address that is cut off, and the guest has one cable.
+    // A server cannot start on an address that is cut off, and there is one cable to pull.
     if (kind != 7 || std::ranges::count(victims_, "network") != 0 || !begin("nodes cut off", server)) return nullptr;
     victims_.emplace_back("network");
     return cut_off(node);
@@ -228,9 +228,8 @@ class Chaos {
   }
 
   void expect_a_node_down() {
-    await("the scheduler to miss a node", [&] {
-      return std::ranges::count(query_scheduler(cluster_.scheduler_address()).nodes, true, &Node::connected) < kRanks;
-    });
+    await("the scheduler to miss a node",
+          [&] { return std::ranges::count(cluster_.query().nodes, true, &Node::connected) < kRanks; });
   }
 
   void await(const char* what, const std::function<bool()>& condition) {
@@ -244,7 +243,7 @@ class Chaos {
 
   void await_progress() {
     await("every rank to be granted", [&] {
-      const Cluster cluster = query_scheduler(cluster_.scheduler_address());
+      const Cluster cluster = cluster_.query();
       return !cluster.groups.empty() &&
              std::ranges::count(cluster.groups[0].holders, false, &Holder::suspect) == 2 * kRanks;
     });

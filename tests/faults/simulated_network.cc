@@ -102,7 +102,7 @@ bool SimulatedNetwork::step() {
     auto [message, descriptors] = std::move(end.inbox.front());
     end.inbox.pop_front();
     try {
-      end.on_message(message, descriptors);
+      Channel::OnMessage(end.on_message)(message, descriptors);  // A copy, since it may be replaced meanwhile.
       return true;
     } catch (const Error& error) {
       reason = error.what();

@@ -19,6 +19,12 @@ struct Piece {
   bool is_header = false;
 };
 
+uint64_t id_of(std::span<const uint8_t> key) {
+  uint64_t id = 0;
+  std::memcpy(&id, key.data(), sizeof id);
+  return id;
+}
+
 }  // namespace
 
 // One direction of a connection.
@@ -26,6 +32,7 @@ struct SimulatedTransport::Wire {
   SimulatedConnection* sender = nullptr;  // Null once destroyed.
   SimulatedConnection* receiver = nullptr;
   bool stuck = false;
+  bool stalled = false;
   std::deque<Piece> unread;
   std::deque<Piece> on_the_way;
   std::deque<std::vector<std::byte>> headers;
@@ -34,7 +41,10 @@ struct SimulatedTransport::Wire {
 class SimulatedTransport::SimulatedRegion final : public Region {
  public:
   SimulatedRegion(uint64_t id, std::shared_ptr<Mapping> mapping) : id_(id), mapping_(std::move(mapping)) {}
-  RegionKey key() const override { return {0, id_}; }
+  RegionKey key() const override {
+    const auto* first = reinterpret_cast<const uint8_t*>(&id_);
+    return {first, first + sizeof id_};
+  }
 
  private:
   uint64_t id_;
@@ -66,18 +76,18 @@ class SimulatedTransport::SimulatedConnection final : public Connection {
   }
 
   bool write(const Write& write) override {
-    if (failed() || started_ - finished_ >= 3) return false;
+    if (failed() || unfinished() >= 3) return false;
     std::vector<Piece> pieces;
     for (const Range& range : write.ranges) {
       for (uint64_t at = range.offset, end = at + range.bytes; at < end; at += kPieceBytes) {
-        pieces.push_back({write.source->key().key, write.source_base + at, write.target_key.key, write.target_base + at,
-                          std::vector<std::byte>(std::min(kPieceBytes, end - at))});
+        pieces.push_back({id_of(write.source->key()), write.source_base + at, id_of(write.target_key),
+                          write.target_base + at, std::vector<std::byte>(std::min(kPieceBytes, end - at))});
       }
     }
     std::ranges::shuffle(pieces, transport_.random_);
     pieces.push_back({.bytes = {write.header.begin(), write.header.end()}, .is_header = true});
     std::ranges::move(pieces, std::back_inserter(outgoing_->unread));
-    ++started_;
+    start_write();
     return true;
   }
 
@@ -89,7 +99,7 @@ class SimulatedTransport::SimulatedConnection final : public Connection {
   }
 
   int wake_fd() const override { return -1; }
-  void finish_write() { ++finished_; }
+  using Connection::finish_write;
 
  private:
   SimulatedTransport& transport_;
@@ -101,17 +111,20 @@ class SimulatedTransport::SimulatedConnection final : public Connection {
 SimulatedTransport::SimulatedTransport(Random& random) : random_(random) {}
 SimulatedTransport::~SimulatedTransport() = default;
 
-std::unique_ptr<Region> SimulatedTransport::add_region(int fd, uint64_t bytes, Region::Use use) {
+std::unique_ptr<Region> SimulatedTransport::add_host_region(int fd, uint64_t bytes, Region::Use use,
+                                                            RailMask /*near*/) {
   const auto mapping =
       std::make_shared<Mapping>(fd, 0, bytes, use == Region::Use::kTarget ? Access::kWrite : Access::kRead);
   regions_[next_id_] = mapping;
   return std::make_unique<SimulatedRegion>(next_id_++, mapping);
 }
 
-std::unique_ptr<Connection> SimulatedTransport::offer() { return std::make_unique<SimulatedConnection>(*this); }
+std::unique_ptr<Connection> SimulatedTransport::offer(RailMask /*rails*/) {
+  return std::make_unique<SimulatedConnection>(*this);
+}
 
 std::unique_ptr<Connection> SimulatedTransport::answer(const std::string& offer) {
-  std::unique_ptr<Connection> connection = this->offer();
+  std::unique_ptr<Connection> connection = this->offer(kAllRails);
   connection->confirm(offer);
   return connection;
 }
@@ -126,8 +139,8 @@ bool SimulatedTransport::step() {
 }
 
 bool SimulatedTransport::move_piece(Wire& wire) {
-  const bool can_land = !wire.on_the_way.empty() && wire.receiver != nullptr && (!wire.stuck || random_() % 64 == 0);
-  if (!wire.unread.empty() && !wire.stuck && (!can_land || random_() % 2 == 0)) {
+  const bool can_land = !wire.on_the_way.empty() && wire.receiver != nullptr && (!wire.stuck || random_() % 512 == 0);
+  if (!wire.unread.empty() && !wire.stuck && !wire.stalled && (!can_land || random_() % 2 == 0)) {
     Piece& piece = wire.on_the_way.emplace_back(std::move(wire.unread.front()));
     wire.unread.pop_front();
     if (piece.is_header) {
@@ -152,9 +165,16 @@ bool SimulatedTransport::move_piece(Wire& wire) {
   return true;
 }
 
+void SimulatedTransport::stall_a_connection() {
+  if (!wires_.empty()) wires_[random_() % wires_.size()]->stalled = true;
+}
+
 void SimulatedTransport::break_a_connection() {
   if (wires_.empty()) return;
-  Wire& wire = *wires_[random_() % wires_.size()];
+  // One that has bytes on the way does the most harm.
+  const auto busy =
+      std::ranges::find_if(wires_, [](const auto& one) { return !one->stuck && !one->on_the_way.empty(); });
+  Wire& wire = busy != wires_.end() ? **busy : *wires_[random_() % wires_.size()];
   wire.stuck = true;
   if (wire.sender != nullptr) wire.sender->fail("broken by the simulation");
 }

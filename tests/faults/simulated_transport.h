@@ -16,21 +16,23 @@ class SimulatedTransport final : public Transport {
   ~SimulatedTransport() override;
 
   std::string name() const override { return "simulated"; }
-  std::string description() const override { return name(); }
-  std::unique_ptr<Region> add_region(int fd, uint64_t bytes, Region::Use use) override;
-  std::unique_ptr<Connection> offer() override;
+  std::vector<Rail> rails() const override { return {{name()}}; }
+  std::unique_ptr<Connection> offer(RailMask rails) override;
   std::unique_ptr<Connection> answer(const std::string& offer) override;
 
   // Moves one piece, on a wire chosen at random. Returns false if nothing can move.
   bool step();
   // One connection fails. What it had sent is stuck on the way, and trickles in much later.
   void break_a_connection();
+  // One connection sends nothing more, and never says so.
+  void stall_a_connection();
 
  private:
   struct Wire;
   class SimulatedRegion;
   class SimulatedConnection;
 
+  std::unique_ptr<Region> add_host_region(int fd, uint64_t bytes, Region::Use use, RailMask near) override;
   bool move_piece(Wire& wire);
 
   Random& random_;

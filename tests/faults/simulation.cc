@@ -109,7 +109,8 @@ struct SchedulerProcess : Process {
 
 struct ServerProcess : Process {
   ServerProcess(Schedule& schedule, const std::string& node)
-      : Process(schedule.world), server(network, schedule.transport, poller, {kSchedulerAddress, node, node, node}) {}
+      : Process(schedule.world),
+        server(network, {&schedule.transport}, poller, {kSchedulerAddress, node, node, node + ":0"}) {}
   bool work() override { return poller.poll(); }
 
   Poller poller;
@@ -336,7 +337,7 @@ void Schedule::fault() {
   ++counts_.faults;
   Process& victim = any_process();
   const uint64_t kind = random() % 8;
-  if (kind < 2) return transport.break_a_connection();
+  if (kind < 2) return chance(4) ? transport.stall_a_connection() : transport.break_a_connection();
   if (kind == 2) return victim.network.cut_a_connection();
   if (victim.in_a_call) return;
   if (kind < 6) {

@@ -105,7 +105,11 @@ def test_status_shows_nodes_links_and_ranks():
         afdlink.Attention(group, 1, cluster.sockets[0]),
         afdlink.Ffn(group, 0, cluster.sockets[1]),
     ):
-        eventually(lambda: [node["links"] for node in status(cluster.scheduler)["nodes"]] == [["node1"], ["node0"]])
+
+        def links():
+            return [[link["node"] for link in node["links"]] for node in status(cluster.scheduler)["nodes"]]
+
+        eventually(lambda: links() == [["node1"], ["node0"]])
         text = run("status", "--scheduler", cluster.scheduler).stdout
     assert 'group a "quoted" {group}\n  attention  0 vacant, 1 on node0\n  ffn        0 on node1\n' in text
     assert not Path(cluster.sockets[0]).parent.exists()
@@ -190,7 +194,12 @@ def test_private_cluster_ends_when_nothing_reads_its_output():
         (["demo", "--ffn", "65"], "from 1 to 64"),
         (["demo", "--nodes", "0"], "nodes is 0"),
         (["demo", "--transport", "pigeon"], "pigeon"),
-        (["scheduler", "--listen", "0.0.0.0:7447"], "loopback"),
+        (["scheduler", "--listen", "0.0.0.0:7447"], "head -c 32 /dev/urandom"),
+        (["scheduler", "--listen", "::1:7447"], "[IPV6]:PORT"),
+        (["server", "--host", "::"], "--secret-file"),
+        (["server", "--advertise", "192.0.2.1"], "--secret-file"),
+        (["server", "--secret-file", "/nonexistent"], "head -c 32 /dev/urandom"),
+        (["server", "--transport", "verbs", "--service-level", "16"], "--service-level"),
         (["drain", "--group", "g"], "--rank"),
         (["server", "--node", "a\nb"], "control character"),
     ],

@@ -8,14 +8,6 @@
 namespace afdlink::test {
 namespace {
 
-LocalClusterOptions options_for(const std::string& topology) {
-  return {.executable = AFDLINK_EXECUTABLE,
-          .nodes = topology == "local" ? 1 : 2,
-          .transport = topology == "verbs" ? "verbs" : "tcp",
-          .interfaces = topology == "verbs" ? verbs_interfaces() : std::vector<std::string>(),
-          .log_level = "error"};
-}
-
 // A daemon that a sanitizer has caught out exits with another status.
 void expect_clean_exit(LocalCluster& cluster) {
   for (int node = 0; node < std::ssize(cluster.sockets()); ++node) EXPECT_EQ(cluster.server(node).end(SIGTERM), 0);
@@ -36,10 +28,19 @@ auto* const kShared = static_cast<SharedClusters*>(::testing::AddGlobalTestEnvir
 
 }  // namespace
 
-std::vector<std::string> topologies() {
-  std::vector<std::string> all{"local", "tcp"};
-  if (!verbs_interfaces().empty()) all.emplace_back("verbs");
-  return all;
+std::vector<std::string> topologies() { return fabrics_under_test("local,tcp"); }
+
+LocalClusterOptions options_for(const std::string& topology) {
+  const Fabric fabric = fabric_named(topology);
+  return {.executable = AFDLINK_EXECUTABLE,
+          .nodes = topology == "local" ? 1 : 2,
+          .transport = fabric.transport,
+          .interfaces = fabric.interfaces,
+          .hosts = fabric.hosts,
+          .namespaces = fabric.namespaces,
+          .log_level = "error",
+          .server_flags = {"--queue-pairs", std::to_string(fabric.queue_pairs), "--pollers",
+                           std::to_string(fabric.pollers)}};
 }
 
 LocalCluster& ClusterTest::cluster() {

@@ -7,14 +7,16 @@
 #include "afdlink/daemon/cli/local_cluster.h"
 #include "afdlink/daemon/cli/workload.h"
 #include "support/expect.h"
+#include "support/fabric.h"
 
 namespace afdlink::test {
 
 inline constexpr Seconds kLong{60};     // For what must happen.
 inline constexpr Seconds kBrief{0.05};  // For what must not.
 
-// "local" has one node. "tcp" and "verbs" have two, with attention ranks on the first and FFN ranks on the second.
+// "local" has one node. Any other fabric has two, with attention ranks on the first and FFN ranks on the second.
 std::vector<std::string> topologies();
+LocalClusterOptions options_for(const std::string& topology);
 
 // Tests of one topology share a cluster, and each has groups of its own.
 class ClusterTest : public ::testing::TestWithParam<std::string> {

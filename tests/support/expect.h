@@ -25,15 +25,6 @@ template <typename Error>
   return ::testing::AssertionFailure() << "nothing was thrown";
 }
 
-// Two RDMA ports that reach each other, from AFDLINK_TEST_VERBS=rxe0,rxe1. Without it, the suites have no verbs
-// instance.
-inline std::vector<std::string> verbs_interfaces() {
-  const char* value = ::secure_getenv("AFDLINK_TEST_VERBS");
-  if (value == nullptr) return {};
-  const std::string pair = value;
-  return {pair.substr(0, pair.find(',')), pair.substr(pair.find(',') + 1)};
-}
-
 }  // namespace afdlink::test
 
 // EXPECT_ERROR(Timeout, attention.wait(handle), "ffn 1")

@@ -19,7 +19,7 @@ class Interleavings : public OwnClusterTest {
   }
 
   void await_link_drop() {
-    ASSERT_TRUE(eventually([&] { return query_scheduler(cluster().scheduler_address()).nodes[0].links.empty(); }));
+    ASSERT_TRUE(eventually([&] { return cluster().query().nodes[0].links.empty(); }));
   }
 
   ChildProcess& ffn_server() { return cluster().server(static_cast<int>(cluster().sockets().size()) - 1); }
@@ -89,7 +89,10 @@ TEST_P(Interleavings, SuccessorsReplyDoesNotLandUnderAReader) {
     answer_with(successor, 2);
     const Handle behind_it = send(a, {3}, {.stage = 1});
     echo_one(successor);
-    EXPECT_THAT(first_reply(a, behind_it), ElementsAre(3));
+    Numbers reply;
+    // The sender's node may hear of the loss before it hears of the successor, and then says so once.
+    if (throws<PeerLost>([&] { reply = first_reply(a, behind_it); })) reply = first_reply(a, behind_it);
+    EXPECT_THAT(reply, ElementsAre(3));
     EXPECT_EQ(numbers_of(replies[0].tensors[0]), Numbers(1000, 1));
   });
 }

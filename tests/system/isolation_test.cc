@@ -103,10 +103,10 @@ TEST_P(Isolation, ScribblingOverItsOwnMemoryHarmsNobody) {
   const auto value = [&] { return random() % 4 == 0 ? random() : random() % 10; };
   int served = 0;
   for (int i = 1; i <= 600; ++i) {
-    Header header{.sequence = uint64_t{1} * i,
-                  .incarnation = claim_.incarnation,
-                  .ranks = 1,
-                  .posted_ns = static_cast<int64_t>(value())};
+    Header header{{.sequence = uint64_t{1} * i,
+                   .incarnation = claim_.incarnation,
+                   .ranks = 1,
+                   .posted_ns = static_cast<int64_t>(value())}};
     header.count = value();
     header.payload_bytes = value() * 1000;
     header.kind = static_cast<Kind>(random() % 5);

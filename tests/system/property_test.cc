@@ -90,7 +90,7 @@ class Property : public ClusterTest {
 FOR_EACH_TOPOLOGY(Property);
 
 TEST_P(Property, RoutedResultsMatchTheReferenceBitForBit) {
-  const int seeds = GetParam() == "verbs" ? 12 : 100;  // Verbs may be emulated.
+  const int seeds = fabric_named(GetParam()).transport == "verbs" ? 12 : 100;  // Verbs may be emulated.
   for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     random_.seed(seed);

@@ -131,7 +131,7 @@ TEST_P(DaemonRestart, ExchangesGoOnWithoutTheScheduler) {
   EXPECT_ERROR(Unavailable, attention(group, 0), "held by another process");
   Attention newcomer = attention(group, 1);
   wait_ready(newcomer, f);
-  EXPECT_EQ(query_scheduler(cluster().scheduler_address()).groups.at(0).holders.size(), 3);
+  EXPECT_EQ(cluster().query().groups.at(0).holders.size(), 3);
 }
 
 TEST_P(DaemonRestart, LossIsReportedWithoutTheScheduler) {
@@ -152,18 +152,18 @@ TEST_P(DaemonRestart, DrainOutlivesARestartOfEitherDaemon) {
   Attention a = attention(group);
   const std::array servers{ffn(group, 0), ffn(group, 1)};
   const auto drained_and_cleared = [&] {
-    const Cluster state = query_scheduler(cluster().scheduler_address());
+    const Cluster state = cluster().query();
     const std::vector<Holder> holders = state.groups.empty() ? std::vector<Holder>() : state.groups[0].holders;
     return holders.size() == 3 && holders[0].cleared == std::vector{holders[2].drain};
   };
-  query_scheduler(cluster().scheduler_address(), Drain{group.name, 1});
+  cluster().query(Drain{group.name, 1});
   ASSERT_TRUE(eventually(drained_and_cleared));
   cluster().start_scheduler();
   ASSERT_TRUE(eventually(drained_and_cleared));
   cluster().start_server(static_cast<int>(cluster().sockets().size()) - 1);
   const Ffn proof_that_it_is_back = ffn(small_group());
   EXPECT_TRUE(eventually([&] {
-    return std::ranges::any_of(query_scheduler(cluster().scheduler_address()).groups,
+    return std::ranges::any_of(cluster().query().groups,
                                [](const GroupState& one) { return one.holders.back().drain != 0; });
   }));
 }

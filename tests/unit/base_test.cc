@@ -131,11 +131,14 @@ TEST_F(InFolder, RuntimeDirectoryThatOthersCanWriteIsRefused) {
   EXPECT_ERROR(Unavailable, prepare_runtime_dir(folder_), "others cannot write");
 }
 
-TEST(Addresses, MustBeOnLoopback) {
-  check_tcp_address("localhost:7447");
-  EXPECT_ERROR(InvalidArgument, check_tcp_address("0.0.0.0:7447"), "loopback");
-  for (const char* bad : {"", "7447", "127.0.0.1:", "127.0.0.1:65536", "127.0.0.1:1x"}) {
-    EXPECT_ERROR(InvalidArgument, check_tcp_address(bad), "HOST:PORT") << bad;
+TEST(Addresses, TakeNamesAndBothFamilies) {
+  EXPECT_EQ(Address("localhost:7447").text(), "127.0.0.1:7447");
+  EXPECT_EQ(Address("[0:0::1]:80").text(), "[::1]:80");
+  EXPECT_TRUE(Address("::1", 0).is_loopback() && Address("127.3.2.1", 0).is_loopback());
+  EXPECT_TRUE(Address("::", 0).is_wildcard() && Address("0.0.0.0", 0).is_wildcard());
+  EXPECT_FALSE(Address("::", 0).is_loopback() || Address("192.0.2.1", 0).is_loopback());
+  for (const char* bad : {"", "7447", ":1", "127.0.0.1:", "127.0.0.1:65536", "127.0.0.1:1x", "::1:80", "[a]:1"}) {
+    EXPECT_ERROR(InvalidArgument, HostPort::parse(bad), "HOST:PORT") << bad;
   }
 }
 

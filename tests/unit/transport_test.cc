@@ -1,17 +1,21 @@
 // What every transport must do.
 #include "afdlink/transport/transport.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <random>
 
 #include "afdlink/base/memory.h"
 #include "afdlink/base/waiting.h"
 #include "support/expect.h"
+#include "support/fabric.h"
 
 namespace afdlink::test {
 namespace {
 
-constexpr uint64_t kBytes = 8 << 20;  // More than a socket's buffers hold.
+// More than a socket's buffers hold. RDMA has none, and may be emulated.
+const uint64_t kBytes = list_in_environment("AFDLINK_TEST_DEVICES", "").empty() ? 8 << 20 : 3 << 20;
 constexpr uint64_t kTargetName = 42;
 
 struct Memory {
@@ -23,8 +27,25 @@ struct Memory {
   std::unique_ptr<Region> region;
 };
 
+// Sockets stay in the network namespace that they were made in.
+auto in_namespace(const std::string& name, const auto& action) {
+  if (name.empty()) return action();
+  const Fd own(::open("/proc/thread-self/ns/net", O_RDONLY));
+  checked(::setns(Fd(::open(("/run/netns/" + name).c_str(), O_RDONLY)).get(), CLONE_NEWNET), "enter a namespace");
+  const std::shared_ptr<void> go_back(nullptr, [&](void*) { ::setns(own.get(), CLONE_NEWNET); });
+  return action();
+}
+
 struct End : Receiver {
-  explicit End(const TransportOptions& options) : transport(open_transport(options).transport) {
+  End(const Fabric& fabric, int side, bool flush)
+      : network(fabric.namespaces.empty() ? "" : fabric.namespaces[side]), transport(in_namespace(network, [&] {
+          return std::move(
+              open_transports({.name = fabric.transport,
+                               .interfaces = split_at_commas(fabric.interfaces.empty() ? "" : fabric.interfaces[side]),
+                               .verbs = {.queue_pairs = fabric.queue_pairs, .flush_host_memory = flush},
+                               .listen = {fabric.hosts.empty() ? kLoopback : fabric.hosts[side]},
+                               .warn = [this](const std::string& text) { warnings.push_back(text); }})[0]);
+        })) {
     auto* words = reinterpret_cast<uint64_t*>(source.mapping.data());
     std::generate_n(words, kBytes / 8, std::mt19937_64(reinterpret_cast<uintptr_t>(this)));
   }
@@ -42,6 +63,14 @@ struct End : Receiver {
                               std::as_bytes(std::span(header))});
   }
 
+  uint64_t count(uint64_t Rail::*counter) const {
+    uint64_t sum = 0;
+    for (const Rail& rail : transport->rails()) sum += rail.*counter;
+    return sum;
+  }
+
+  std::string network;
+  std::vector<std::string> warnings;
   std::unique_ptr<Transport> transport;
   Memory source{*transport, Region::Use::kSource};
   Memory landing{*transport, Region::Use::kTarget};
@@ -50,38 +79,52 @@ struct End : Receiver {
   std::function<void()> on_arrival;
 };
 
-std::vector<std::string> transports() {
-  return verbs_interfaces().empty() ? std::vector<std::string>{"tcp"} : std::vector<std::string>{"tcp", "verbs"};
-}
-
 class Conformance : public ::testing::TestWithParam<std::string> {
  protected:
-  Conformance() { connect(); }
+  explicit Conformance(bool flush = false)
+      : a_(fabric_named(GetParam()), 0, flush), b_(fabric_named(GetParam()), 1, flush) {
+    connect();
+  }
 
-  static TransportOptions options(int side) {
-    return {.name = GetParam(), .interface = GetParam() == "verbs" ? verbs_interfaces()[side] : ""};
+  static void await_ready(Connection& connection) {
+    for (const Nanos deadline = now() + 60s; !connection.ready(); ::sched_yield()) {
+      if (now() > deadline) throw Timeout("a connection was not set up");
+    }
+  }
+
+  void answer(const std::string& offer) {
+    b_.connection = in_namespace(b_.network, [&] { return b_.transport->answer(offer); });
+    await_ready(*b_.connection);
+    a_.connection->confirm(b_.connection->address());
   }
 
   void connect() {
-    a_.connection = a_.transport->offer();
-    b_.connection = b_.transport->answer(a_.connection->address());
-    a_.connection->confirm(b_.connection->address());
+    a_.connection = a_.transport->offer(kAllRails);
+    answer(a_.connection->address());
+    await_ready(*a_.connection);
+    // The answering end may write only once the token has reached it.
+    const uint64_t before = b_.headers.size();
+    if (!a_.write_to(b_, {}, "hello") ||
+        !poll_until([&] { return b_.headers.size() > before && a_.connection->writes_finished() == 1; })) {
+      throw Timeout("a new connection carried nothing");
+    }
+    b_.headers.pop_back();
   }
 
   [[nodiscard]] bool poll_until(const std::function<bool()>& done) {
     for (const Nanos deadline = now() + 60s; now() < deadline;) {
       for (End* end : {&a_, &b_}) {
-        if (end->connection) end->connection->poll(*end);
+        if (end->connection && end->connection->ready()) end->connection->poll(*end);
       }
       if (done()) return true;
     }
     return false;
   }
 
-  End a_{options(0)};
-  End b_{options(1)};
+  End a_;
+  End b_;
 };
-INSTANTIATE_TEST_SUITE_P(On, Conformance, ::testing::ValuesIn(transports()),
+INSTANTIATE_TEST_SUITE_P(On, Conformance, ::testing::ValuesIn(fabrics_under_test("tcp")),
                          [](const auto& test) { return test.param; });
 
 TEST_P(Conformance, HeaderComesOnlyOnceItsRangesAreVisibleAndNothingElseIsWritten) {
@@ -121,10 +164,10 @@ TEST_P(Conformance, FullQueueRefusesAndEveryAcceptedWriteArrivesInOrder) {
   ASSERT_TRUE(poll_until([&] {
     while (sent.size() < total && write_next()) {
     }
-    return b_.headers.size() == total && a_.connection->writes_finished() == total;
+    return b_.headers.size() == total && a_.connection->writes_finished() == 1 + total;
   }));
   EXPECT_EQ(b_.headers, sent);
-  EXPECT_EQ(a_.connection->writes_started(), total);
+  EXPECT_EQ(a_.connection->writes_started(), 1 + total);
 }
 
 TEST_P(Conformance, ArmedConnectionWakesItsSleeper) {
@@ -132,8 +175,9 @@ TEST_P(Conformance, ArmedConnectionWakesItsSleeper) {
   sleeper.watch(b_.connection->wake_fd(), true);
   std::atomic<uint32_t> sleepers = 0;
   for (size_t round = 1; round <= 3; ++round) {
-    b_.connection->arm();
-    b_.connection->poll(b_);
+    do {
+      b_.connection->arm();
+    } while (b_.connection->poll(b_));
     sleeper.sleep(sleepers, 0s, [] { return false; });  // Uses up earlier edges.
     ASSERT_TRUE(a_.write_to(b_, {}, "wake"));
     const Nanos start = now();
@@ -144,7 +188,7 @@ TEST_P(Conformance, ArmedConnectionWakesItsSleeper) {
 }
 
 TEST_P(Conformance, WriteOutsideTheTargetFailsTheConnection) {
-  ASSERT_TRUE(a_.write_to(b_, {{0, 16}}, "stray", 0, kBytes - 8));
+  a_.write_to(b_, {{0, 16}}, "stray", 0, kBytes - 8);
   ASSERT_TRUE(poll_until([&] { return a_.connection->failed() || b_.connection->failed(); }));
   EXPECT_TRUE(b_.headers.empty());
   EXPECT_EQ(b_.landing.bytes()[kBytes - 8], std::byte{0});
@@ -163,8 +207,65 @@ TEST_P(Conformance, LostPeerFailsTheConnectionAndANewOneWorks) {
   EXPECT_EQ(b_.headers, std::vector<std::string>{"again"});
 }
 
+TEST_P(Conformance, PeerWithAnotherTokenIsRefusedAndDeliversNothing) {
+  a_.connection = a_.transport->offer(kAllRails);
+  std::istringstream fields(a_.connection->address());
+  std::string forged;
+  for (std::string field; fields >> field;) {  // The token is the one long number.
+    forged += (field.size() > 10 && field.find(':') == std::string::npos ? "12345" : field) + " ";
+  }
+  answer(forged);
+  bool written = false;
+  ASSERT_TRUE(poll_until([&] {
+    written = written || b_.write_to(a_, {}, "forged");
+    return !a_.warnings.empty() || a_.connection->failed() || b_.connection->failed();
+  }));
+  EXPECT_THAT(a_.connection->failure() + b_.connection->failure() + ::testing::PrintToString(a_.warnings),
+              ::testing::HasSubstr("token"));
+  EXPECT_THAT(a_.headers, ::testing::IsEmpty());
+}
+
 TEST_P(Conformance, MalformedAddressIsRefused) {
   EXPECT_ERROR(InvalidArgument, b_.transport->answer("nonsense"), "malformed");
+}
+
+// Verbs, with host memory standing in for a device's.
+class Verbs : public Conformance {
+ protected:
+  Verbs() : Conformance(true) {}
+};
+std::vector<std::string> verbs_fabrics() {
+  std::vector<std::string> names = fabrics_under_test("");
+  std::erase_if(names, [](const std::string& name) { return fabric_named(name).transport != "verbs"; });
+  return names;
+}
+INSTANTIATE_TEST_SUITE_P(On, Verbs, ::testing::ValuesIn(verbs_fabrics()), [](const auto& test) { return test.param; });
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Verbs);
+
+TEST_P(Verbs, HeaderWaitsForAReadOnEachRailThatCarriedItsRanges) {
+  const uint64_t rails = b_.transport->rails().size();
+  std::vector<uint64_t> flushes_at_arrival;
+  uint64_t flushes_before_poll = 0;
+  b_.on_arrival = [&] { flushes_at_arrival.push_back(flushes_before_poll); };
+  ASSERT_TRUE(a_.write_to(b_, {{0, 1 << 20}}, "striped"));
+  ASSERT_TRUE(a_.write_to(b_, {{1 << 20, 8}}, "small"));
+  ASSERT_TRUE(a_.write_to(b_, {}, "no ranges"));
+  ASSERT_TRUE(poll_until([&] {
+    flushes_before_poll = b_.count(&Rail::flushes);
+    return b_.headers.size() == 3;
+  }));
+  // A read that an earlier poll had not posted cannot have completed.
+  EXPECT_THAT(flushes_at_arrival, ::testing::ElementsAre(rails, rails + 1, rails + 1));
+  EXPECT_EQ(b_.count(&Rail::flushes), rails + 1);
+  EXPECT_TRUE(std::ranges::equal(b_.landing.bytes().first(1 << 20), a_.source.bytes().first(1 << 20)));
+}
+
+TEST_P(Verbs, WritesKeepToTheRailNearestTheirSource) {
+  const size_t last = a_.transport->rails().size() - 1;
+  a_.source.region = a_.transport->add_region(a_.source.fd.get(), kBytes, Region::Use::kSource, 1U << last);
+  for (const uint64_t bytes : {100, 1 << 20, 100}) ASSERT_TRUE(a_.write_to(b_, {{0, bytes}}, "near"));
+  ASSERT_TRUE(poll_until([&] { return b_.headers.size() == 3; }));
+  EXPECT_EQ(a_.transport->rails()[last].bytes, 200 + (1 << 20));
 }
 
 }  // namespace

@@ -20,11 +20,9 @@ void TcpConnection::Pieces::consume(size_t bytes) {
   piece = {static_cast<std::byte*>(piece.iov_base) + bytes, piece.iov_len - bytes};
 }
 
-void TcpConnection::start(Fd socket) { socket_ = std::move(socket); }
-
 bool TcpConnection::write(const Write& write) {
-  if (failed() || started_ - finished_ == kQueueDepth) return false;
-  Outgoing& outgoing = queue_[(front_ + started_ - finished_) % kQueueDepth];
+  if (failed() || unfinished() == kQueueDepth) return false;
+  Outgoing& outgoing = queue_[(front_ + unfinished()) % kQueueDepth];
   const Preamble preamble{write.target, write.target_base, static_cast<uint32_t>(write.ranges.size()),
                           static_cast<uint32_t>(write.header.size())};
   std::byte* end = outgoing.envelope.data();
@@ -42,7 +40,8 @@ bool TcpConnection::write(const Write& write) {
     }
     outgoing.pieces.add(data, range.bytes);
   }
-  if (started_++ == finished_) send_queued();
+  start_write();
+  if (unfinished() == 1) send_queued();
   return true;
 }
 
@@ -62,7 +61,7 @@ bool TcpConnection::moved(ssize_t result) {
 
 bool TcpConnection::send_queued() {
   bool progress = false;
-  while (finished_ != started_) {
+  while (unfinished() != 0) {
     Pieces& pieces = queue_[front_].pieces;
     const msghdr message{.msg_iov = pieces.left().data(), .msg_iovlen = pieces.left().size()};
     const ssize_t bytes = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
@@ -70,7 +69,8 @@ bool TcpConnection::send_queued() {
     progress = true;
     pieces.consume(bytes);
     if (!pieces.empty()) break;
-    if (++finished_ != started_) front_ = (front_ + 1) % kQueueDepth;
+    finish_write();
+    if (unfinished() != 0) front_ = (front_ + 1) % kQueueDepth;
   }
   return progress;
 }

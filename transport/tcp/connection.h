@@ -19,9 +19,7 @@ class TcpRegion final : public Region {
 
   // Null unless the range, from `base`, lies inside and the region is meant for this use.
   std::byte* locate(Use use, uint64_t base, const Range& range) const {
-    const uint64_t size = mapping_.size();
-    const bool inside = base <= size && range.offset <= size - base && range.bytes <= size - base - range.offset;
-    return inside && use == use_ ? mapping_.data() + base + range.offset : nullptr;
+    return range.lies_within(base, mapping_.size()) && use == use_ ? mapping_.data() + base + range.offset : nullptr;
   }
 
  private:
@@ -36,7 +34,7 @@ class TcpConnection : public Connection {
   int wake_fd() const override { return socket_.get(); }
 
  protected:
-  void start(Fd socket);
+  Fd socket_;
 
  private:
   static constexpr size_t kQueueDepth = 128;
@@ -78,11 +76,9 @@ class TcpConnection : public Connection {
   bool open_incoming(Receiver& receiver);
   bool moved(ssize_t result);
 
-  Fd socket_;
-
   std::array<Outgoing, kQueueDepth> queue_;
-  size_t front_ =
-      0;  // The oldest unfinished write. It stays put while the queue is empty, which keeps that slot in cache.
+  // The oldest unfinished write. It stays put while the queue is empty, which keeps that slot in cache.
+  size_t front_ = 0;
 
   std::array<std::byte, kStagingBytes> staging_;
   std::span<std::byte> staged_;  // Received, and not yet looked at.

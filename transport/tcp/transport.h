@@ -4,6 +4,6 @@
 
 namespace afdlink {
 
-std::unique_ptr<Transport> open_tcp(const std::string& host);
+std::unique_ptr<Transport> open_tcp(const TransportOptions& options);
 
 }  // namespace afdlink

@@ -1,185 +1,231 @@
 #include "afdlink/transport/verbs/connection.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
-#include <sstream>
+#include <cstring>
 
-#include "afdlink/base/random.h"
+#include "afdlink/base/bits.h"
 
 namespace afdlink {
+namespace {
 
-// ---- Set-up
+// A header's message starts with the name of the write's target, or zero if it has no ranges.
+constexpr uint32_t kNameBytes = sizeof(uint64_t);
+static_assert(kNameBytes + kMaxHeaderBytes <= RailQueues::kBufferBytes);
 
-VerbsConnection::VerbsConnection(const Port& port)
-    : port_(port),
-      outgoing_headers_(port, Mapping::anonymous(kMaxWrites * kMaxHeaderBytes), Region::Use::kSource),
-      incoming_headers_(port, Mapping::anonymous(kRingSlots * kMaxHeaderBytes), Region::Use::kTarget),
-      channel_(created(ibv_create_comp_channel(port.context()), "a completion channel")),
-      // When the queue pair fails, even unsignalled requests complete, and a queue that overruns is dead.
-      completions_(created(ibv_create_cq(port.context(), kSendQueueDepth + kReceives, nullptr, channel_.get(), 0),
-                           "a completion queue")),
-      first_psn_(random_id() & 0xffffff) {
-  checked(::fcntl(channel_->fd, F_SETFL, O_NONBLOCK), "make a completion channel non-blocking");
-  create_queue_pair();
-  modify({.qp_state = IBV_QPS_INIT, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE, .port_num = port.number()},
-         IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-  if (!post_receives(kReceives)) throw Unavailable("{}", failure());
-}
+void add(std::atomic<uint64_t>& counter, uint64_t amount) { counter.fetch_add(amount, std::memory_order_relaxed); }
 
-void VerbsConnection::create_queue_pair() {
-  ibv_qp_init_attr attributes{.send_cq = completions_.get(),
-                              .recv_cq = completions_.get(),
-                              .cap = {.max_send_wr = kSendQueueDepth,
-                                      .max_recv_wr = kReceives,
-                                      .max_send_sge = 1,
-                                      .max_recv_sge = 1,
-                                      .max_inline_data = kWantedInline},
-                              .qp_type = IBV_QPT_RC};
-  ibv_qp* queue_pair = ibv_create_qp(port_.protection_domain(), &attributes);
-  if (queue_pair == nullptr) {  // No query tells a device's inline limit.
-    attributes.cap.max_inline_data = 0;
-    queue_pair = ibv_create_qp(port_.protection_domain(), &attributes);
-  }
-  queue_pair_.reset(created(queue_pair, "a queue pair"));
-  inline_bytes_ = attributes.cap.max_inline_data;
-}
+}  // namespace
 
-void VerbsConnection::modify(ibv_qp_attr attributes, int mask) {
-  if (const int error = ibv_modify_qp(queue_pair_.get(), &attributes, mask | IBV_QP_STATE)) {
-    throw Unavailable("cannot connect a queue pair on {}: {}", port_.description(), errno_text(error));
-  }
-}
-
-std::string VerbsConnection::address() const {
-  const auto& gid = port_.gid().gid.global;
-  const RegionKey headers = incoming_headers_.key();
-  return fmt::format("{} {} {} {} {} {} {} {}", queue_pair_->qp_num, first_psn_, port_.attributes().lid,
-                     uint64_t{gid.subnet_prefix}, uint64_t{gid.interface_id},
-                     static_cast<int>(port_.attributes().active_mtu), headers.address, headers.key);
-}
-
-void VerbsConnection::confirm(const std::string& answer) {
-  ibv_qp_attr receive{.qp_state = IBV_QPS_RTR, .max_dest_rd_atomic = 1, .min_rnr_timer = 1};  // 0.01 ms
-  ibv_ah_attr& path = receive.ah_attr;
-  int mtu = 0;
-  std::istringstream fields(answer);
-  fields >> receive.dest_qp_num >> receive.rq_psn >> path.dlid >> path.grh.dgid.global.subnet_prefix >>
-      path.grh.dgid.global.interface_id >> mtu >> peer_headers_.address >> peer_headers_.key;
-  if (!fields || mtu < IBV_MTU_256 || mtu > IBV_MTU_4096)
-    throw InvalidArgument("the peer's verbs address is malformed");
-  receive.path_mtu = std::min(static_cast<ibv_mtu>(mtu), port_.attributes().active_mtu);
-  path.port_num = port_.number();
-  path.is_global = port_.is_ethernet() ? 1 : 0;  // InfiniBand addresses by LID.
-  path.grh.sgid_index = port_.gid().gid_index;
-  path.grh.hop_limit = 255;
-  modify(receive, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-                      IBV_QP_MIN_RNR_TIMER);
-  // Seven tries of 67 ms give up on a dead path in half a second. A receiver that is only slow is waited for without
-  // end.
-  modify({.qp_state = IBV_QPS_RTS,
-          .sq_psn = first_psn_,
-          .max_rd_atomic = 1,
-          .timeout = 14,
-          .retry_cnt = 6,
-          .rnr_retry = 7},
-         IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
-}
-
-// ---- Data path
-
-ibv_send_wr* VerbsConnection::append(uint32_t& length, const ibv_sge& source, uint64_t target, uint64_t key) {
-  if (length == kMaxChain) {
-    fail("a write needs too many of this port's messages");
-    return nullptr;
-  }
-  sources_[length] = source;
-  ibv_send_wr& request = chain_[length];
-  request = {.sg_list = &sources_[length], .num_sge = source.length == 0 ? 0 : 1, .opcode = IBV_WR_RDMA_WRITE};
-  request.wr.rdma = {.remote_addr = target, .rkey = static_cast<uint32_t>(key)};
-  if (length != 0) chain_[length - 1].next = &request;
-  ++length;
-  return &request;
-}
+// ---- Sending
 
 bool VerbsConnection::write(const Write& write) {
-  if (failed() || started_ - finished_ == kMaxWrites) return false;
-  const auto* source = static_cast<const VerbsRegion*>(write.source);
-  const uint64_t longest = port_.attributes().max_msg_sz;
-  uint32_t length = 0;
-  for (const Range& range : write.ranges) {
-    for (uint64_t offset = range.offset, end = offset + range.bytes; offset < end; offset += longest) {
-      const ibv_sge piece{source->address() + write.source_base + offset,
-                          static_cast<uint32_t>(std::min(longest, end - offset)), source->local_key()};
-      const uint64_t target = write.target_key.address + write.target_base + offset;
-      if (append(length, piece, target, write.target_key.key) == nullptr) return false;
-    }
+  if (failed() || unfinished() == kMaxWrites || proven_ == 0) return false;
+  uint64_t bytes = 0;
+  for (const Range& range : write.ranges) bytes += range.bytes;
+  const uint64_t most_requests = write.ranges.size() + bytes / longest_message_ + 1;
+  VerbsRegion::Key key;
+  if (most_requests > kMaxChain) fail("a write needs too many of these ports' messages");
+  if (bytes != 0 && write.target_key.size() != sizeof key) fail("the key of a write's target is malformed");
+  if (failed()) return false;
+  if (bytes != 0) std::memcpy(&key, write.target_key.data(), sizeof key);
+
+  const LaneMask chosen = choose_lanes(write, key.near, bytes);
+  for (const int lane : SetBits(chosen)) {
+    if (lanes_[lane].free_requests < most_requests) return false;
+  }
+  const Immediate immediate{static_cast<uint16_t>(writes_started()), static_cast<uint16_t>(std::popcount(chosen))};
+  Cursor cursor{write.ranges.data()};
+  uint64_t shares_left = immediate.shares;
+  for (const int lane : SetBits(chosen)) {
+    const uint64_t share = shares_left == 1 ? bytes : round_up(bytes / shares_left, 64);
+    if (!post_share(write, key, lane, cursor, share, immediate, --shares_left == 0)) return false;
+    bytes -= share;
+  }
+  unfinished_shares_[writes_started() % kMaxWrites] = immediate.shares;
+  start_write();
+  return true;
+}
+
+// Those nearest the source, and of them those nearest the target; of these, the ones that have carried the least.
+VerbsConnection::LaneMask VerbsConnection::choose_lanes(const Write& write, RailMask near_target,
+                                                        uint64_t bytes) const {
+  if (std::has_single_bit(proven_)) return proven_;
+  const RailMask near_source = write.source == nullptr ? 0 : static_cast<const VerbsRegion*>(write.source)->near();
+  std::array<LaneMask, 2> preferred{};
+  for (const int rail : SetBits(connected_)) {
+    const LaneMask lanes = low_bits(kMaxQueuePairs) << rail * kMaxQueuePairs;
+    if ((near_source & bit(rail)) != 0) preferred[0] |= lanes;
+    if ((near_target & bit(peer_rails_[rail])) != 0) preferred[1] |= lanes;
+  }
+  LaneMask candidates = proven_;
+  for (const LaneMask lanes : preferred) {
+    if ((candidates & lanes) != 0) candidates &= lanes;
   }
 
-  const uint64_t slot = started_ % kMaxWrites * kMaxHeaderBytes;
-  std::ranges::copy(write.header, outgoing_headers_.data() + slot);
-  const ibv_sge header{outgoing_headers_.address() + slot, static_cast<uint32_t>(write.header.size()),
-                       outgoing_headers_.local_key()};
-  ibv_send_wr* last =
-      append(length, header, peer_headers_.address + started_ % kRingSlots * kMaxHeaderBytes, peer_headers_.key);
-  if (last == nullptr || length > free_requests_) return false;
-  last->wr_id = length;  // How much of the send queue its completion frees.
-  last->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
-  last->imm_data = htonl(header.length);
-  last->send_flags = IBV_SEND_SIGNALED | (header.length <= inline_bytes_ ? IBV_SEND_INLINE : 0);
+  const uint64_t shares = std::max<uint64_t>(bytes / kSmallestShare, 1);
+  if (shares >= static_cast<uint64_t>(std::popcount(candidates))) return candidates;
+  LaneMask chosen = 0;
+  for (uint64_t share = 0; share < shares; ++share) {
+    int lightest = -1;
+    for (const int lane : SetBits(candidates & ~chosen)) {
+      if (lightest < 0 || lanes_[lane].bytes < lanes_[lightest].bytes) lightest = lane;
+    }
+    chosen |= bit(lightest);
+  }
+  return chosen;
+}
+
+bool VerbsConnection::post_share(const Write& write, const VerbsRegion::Key& key, int lane, Cursor& cursor,
+                                 uint64_t bytes, Immediate immediate, bool with_header) {
+  const int rail = lane / kMaxQueuePairs;
+  const RailQueues& queues = *queues_[rail];
+  const auto* source = static_cast<const VerbsRegion*>(write.source);
+  uint16_t length = 0;
+  const auto append = [&](const ibv_sge& piece, ibv_wr_opcode opcode) -> ibv_send_wr& {
+    sources_[length] = piece;
+    chain_[length] = {.next = chain_.data() + length + 1, .sg_list = &sources_[length], .num_sge = 1, .opcode = opcode};
+    return chain_[length++];
+  };
+  for (uint64_t left = bytes; left != 0;) {
+    while (cursor.done == cursor.range->bytes) cursor = {cursor.range + 1};
+    const uint64_t offset = cursor.range->offset + cursor.done;
+    const auto piece = static_cast<uint32_t>(std::min({left, cursor.range->bytes - cursor.done, longest_message_}));
+    append({source->address() + write.source_base + offset, piece, source->local_key(rail)}, IBV_WR_RDMA_WRITE)
+        .wr.rdma = {key.address + write.target_base + offset, key.remote[peer_rails_[rail]]};
+    cursor.done += piece;
+    left -= piece;
+  }
+
+  const uint32_t slot = writes_started() % kMaxWrites;
+  if (with_header) {
+    const uint64_t name = write.ranges.empty() ? 0 : write.target;
+    std::byte* message = queues.outgoing(slot);
+    std::memcpy(message, &name, kNameBytes);
+    std::ranges::copy(write.header, message + kNameBytes);
+    const uint32_t size = kNameBytes + write.header.size();
+    append(queues.element(message, size), IBV_WR_SEND_WITH_IMM).send_flags =
+        size <= queues.inline_bytes() ? IBV_SEND_INLINE : 0;
+  } else {
+    chain_[length - 1].opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+  }
+  ibv_send_wr& last = chain_[length - 1];
+  last.next = nullptr;
+  last.wr_id = std::bit_cast<uint64_t>(Receipt{static_cast<uint16_t>(lane), length, slot});
+  last.imm_data = std::bit_cast<uint32_t>(immediate);
+  last.send_flags |= IBV_SEND_SIGNALED;
 
   ibv_send_wr* refused = nullptr;
-  if (const int error = ibv_post_send(queue_pair_.get(), chain_.data(), &refused)) {
-    fail("cannot post a write: " + errno_text(error));
-    return false;
-  }
-  free_requests_ -= length;
-  ++started_;
-  return true;
+  check(ibv_post_send(queues.queue_pair(lane % kMaxQueuePairs), chain_.data(), &refused), rail, "post a write");
+  lanes_[lane].free_requests -= length;
+  lanes_[lane].bytes += bytes;
+  Port::Counters& counters = queues.port().counters();
+  add(counters.bytes, bytes);
+  add(counters.work_requests, length);
+  add(counters.doorbells, 1);
+  return !failed();
 }
+
+void VerbsConnection::on_sent(Receipt receipt) {
+  lanes_[receipt.lane].free_requests += receipt.requests;
+  --unfinished_shares_[receipt.slot];
+  while (unfinished() != 0 && unfinished_shares_[writes_finished() % kMaxWrites] == 0) finish_write();
+}
+
+// ---- Receiving
 
 bool VerbsConnection::poll(Receiver& receiver) {
-  if (failed()) return false;
-  std::array<ibv_wc, 16> completions;
-  const int count = ibv_poll_cq(completions_.get(), completions.size(), completions.data());
-  if (count < 0) fail("cannot poll the completion queue");
-  if (count <= 0) return false;
-
-  uint32_t receives = 0;
-  for (const ibv_wc& completion : std::span(completions).first(count)) {
-    if (completion.status != IBV_WC_SUCCESS) {
-      fail(fmt::format("a completion on {} failed: {}", port_.device_name(), ibv_wc_status_str(completion.status)));
-      return true;
+  bool progress = false;
+  for (const int rail : SetBits(failed() ? 0 : connected_)) {
+    std::array<ibv_wc, 16> completions;
+    const int count = ibv_poll_cq(queues_[rail]->completions(), completions.size(), completions.data());
+    if (count == 0) continue;
+    progress = true;
+    check(count < 0 ? EIO : 0, rail, "poll a completion queue");
+    for (int i = 0; i < count && !failed(); ++i) {
+      const ibv_wc& completion = completions[i];
+      if (completion.status != IBV_WC_SUCCESS) {
+        fail(fmt::format("a completion on {} failed: {}", queues_[rail]->port().name(),
+                         ibv_wc_status_str(completion.status)));
+      } else if ((completion.opcode & IBV_WC_RECV) != 0) {
+        on_received(rail, completion);
+      } else if (completion.opcode == IBV_WC_RDMA_READ) {
+        --flushing_;
+      } else {
+        on_sent(std::bit_cast<Receipt>(completion.wr_id));
+      }
     }
-    if (completion.opcode == IBV_WC_RDMA_WRITE) {
-      free_requests_ += completion.wr_id;
-      ++finished_;
-      continue;
-    }
-    const size_t bytes = std::min<size_t>(ntohl(completion.imm_data), kMaxHeaderBytes);
-    receiver.on_header({incoming_headers_.data() + received_++ % kRingSlots * kMaxHeaderBytes, bytes});
-    ++receives;
   }
-  post_receives(receives);
-  return true;
+  if (progress) deliver(receiver);
+  return progress;
 }
 
-bool VerbsConnection::post_receives(uint32_t count) {
-  if (count == 0) return true;
-  std::array<ibv_recv_wr, kReceives> requests;
-  for (uint32_t i = 0; i < count; ++i) requests[i] = {.next = i + 1 < count ? &requests[i + 1] : nullptr};
-  ibv_recv_wr* refused = nullptr;
-  const int error = ibv_post_recv(queue_pair_.get(), requests.data(), &refused);
-  if (error != 0) fail("cannot post receives: " + errno_text(error));
-  return error == 0;
+void VerbsConnection::on_received(int rail, const ibv_wc& completion) {
+  const RailQueues& queues = *queues_[rail];
+  const auto buffer = static_cast<uint8_t>(completion.wr_id);
+  const std::vector<uint32_t>& numbers = addresses_[rail].queue_pairs;
+  const LaneMask lane =
+      bit(rail * kMaxQueuePairs + static_cast<int>(std::ranges::find(numbers, completion.qp_num) - numbers.begin()));
+  if ((proven_ & lane) == 0) {
+    if (completion.opcode != IBV_WC_RECV || completion.byte_len < sizeof token_ ||
+        std::memcmp(queues.incoming(buffer), &token_, sizeof token_) != 0) {
+      return fail("the peer did not show the link's token");
+    }
+    proven_ |= lane;
+    return check(queues.post_receive(buffer), rail, "post a receive");
+  }
+
+  const auto immediate = std::bit_cast<Immediate>(completion.imm_data);
+  Arrival& arrival = arrivals_[immediate.write & (arrivals_.size() - 1)];
+  ++arrival.arrived;
+  arrival.rails |= bit(rail);
+  if (completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) return check(queues.post_receive(buffer), rail, "post a receive");
+  if (completion.byte_len < kNameBytes || completion.byte_len > kNameBytes + kMaxHeaderBytes) {
+    return fail("the peer sent a malformed write");
+  }
+  arrival.shares = immediate.shares;
+  arrival.header_bytes = completion.byte_len - kNameBytes;
+  arrival.header_rail = rail;
+  arrival.header_buffer = buffer;
+}
+
+void VerbsConnection::deliver(Receiver& receiver) {
+  while (flushing_ == 0 && !failed()) {
+    Arrival& arrival = arrivals_[delivered_ & (arrivals_.size() - 1)];
+    if (arrival.shares == 0 || arrival.arrived != arrival.shares) return;
+    const RailQueues& queues = *queues_[arrival.header_rail];
+    const std::byte* message = queues.incoming(arrival.header_buffer);
+    uint64_t name = 0;
+    std::memcpy(&name, message, kNameBytes);
+    const auto* target =
+        name == 0 || arrival.rails == 0 ? nullptr : static_cast<const VerbsRegion*>(receiver.target(name));
+    if (target != nullptr && target->needs_flush()) return flush(*target, std::exchange(arrival.rails, 0));
+
+    receiver.on_header({message + kNameBytes, arrival.header_bytes});
+    check(queues.post_receive(arrival.header_buffer), arrival.header_rail, "post a receive");
+    arrival = {};
+    ++delivered_;
+  }
+}
+
+void VerbsConnection::flush(const VerbsRegion& region, RailMask rails) {
+  for (const int rail : SetBits(rails)) {
+    const RailQueues& queues = *queues_[rail];
+    ibv_sge byte = queues.element(queues.scratch(), 1);
+    ibv_send_wr request{.sg_list = &byte, .num_sge = 1, .opcode = IBV_WR_RDMA_READ, .send_flags = IBV_SEND_SIGNALED};
+    request.wr.rdma = {region.address(), region.remote_key(rail)};
+    ibv_send_wr* refused = nullptr;
+    check(ibv_post_send(queues.loopback(), &request, &refused), rail, "post a flush");
+    add(queues.port().counters().flushes, 1);
+    ++flushing_;
+  }
 }
 
 void VerbsConnection::arm() {
-  // Destroying a completion queue blocks until each of its events is acknowledged.
-  ibv_cq* queue = nullptr;
-  void* context = nullptr;
-  while (ibv_get_cq_event(channel_.get(), &queue, &context) == 0) ibv_ack_cq_events(queue, 1);
-  if (ibv_req_notify_cq(completions_.get(), 0) != 0) fail("cannot arm the completion queue");
+  for (const int rail : SetBits(connected_)) check(queues_[rail]->arm(), rail, "arm a completion queue");
+}
+
+void VerbsConnection::check(int error, int rail, const char* action) {
+  if (error != 0) fail(fmt::format("cannot {} on {}: {}", action, queues_[rail]->port().name(), errno_text(error)));
 }
 
 }  // namespace afdlink

@@ -1,4 +1,4 @@
-// One port of an RDMA device, and memory registered with it.
+// One port of an RDMA device.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -6,8 +6,8 @@
 #include <memory>
 #include <string>
 
-#include "afdlink/base/memory.h"
-#include "afdlink/transport/transport.h"
+#include "afdlink/base/error.h"
+#include "afdlink/transport/verbs/choice.h"
 
 namespace afdlink {
 
@@ -27,40 +27,44 @@ T* created(T* object, const char* what) {
 
 class Port {
  public:
-  // See TransportOptions::interface.
-  explicit Port(const std::string& interface);
+  // Pollers add to these.
+  struct alignas(128) Counters {
+    std::atomic<uint64_t> bytes = 0;
+    std::atomic<uint64_t> work_requests = 0;
+    std::atomic<uint64_t> doorbells = 0;
+    std::atomic<uint64_t> flushes = 0;
+  };
 
+  // `interface` and `gid_index` narrow the choice of GIDs.
+  Port(const PortInfo& found, std::string interface, std::optional<int> gid_index);
+
+  // Any thread may use these.
+  const std::string& name() const { return name_; }
+  uint8_t number() const { return number_; }
   ibv_context* context() const { return context_.get(); }
   ibv_pd* protection_domain() const { return protection_domain_.get(); }
-  uint8_t number() const { return number_; }
+  Counters& counters() const { return counters_; }
+
+  // As of the last `refresh`. Its GIDs are the usable ones.
+  const PortInfo& info() const { return info_; }
   const ibv_port_attr& attributes() const { return attributes_; }
-  const ibv_gid_entry& gid() const { return gid_; }
-  bool is_ethernet() const { return attributes_.link_layer == IBV_LINK_LAYER_ETHERNET; }
-  std::string device_name() const { return ibv_get_device_name(context_->device); }
-  std::string description() const;
+  void refresh();
+  // Takes the device's pending events, and returns their names.
+  std::vector<std::string> take_events();
 
  private:
-  bool try_port(uint8_t number, const std::string& interface);
-
+  mutable Counters counters_;
+  const std::string name_;
+  const uint8_t number_;
+  const std::string interface_;
+  const std::optional<int> gid_index_;
   VerbsHandle<ibv_context, ibv_close_device> context_;
   VerbsHandle<ibv_pd, ibv_dealloc_pd> protection_domain_;
-  uint8_t number_ = 0;
+  PortInfo info_;
   ibv_port_attr attributes_{};
-  ibv_gid_entry gid_{};
 };
 
-class VerbsRegion final : public Region {
- public:
-  VerbsRegion(const Port& port, Mapping mapping, Use use);
-
-  RegionKey key() const override { return {address(), registration_->rkey}; }
-  uint32_t local_key() const { return registration_->lkey; }
-  uint64_t address() const { return reinterpret_cast<uintptr_t>(mapping_.data()); }
-  std::byte* data() const { return mapping_.data(); }
-
- private:
-  Mapping mapping_;
-  VerbsHandle<ibv_mr, ibv_dereg_mr> registration_;
-};
+// By rail.
+using Ports = std::vector<std::unique_ptr<Port>>;
 
 }  // namespace afdlink
