@@ -1,6 +1,7 @@
 #include "afdlink/proto/tensor.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "afdlink/base/error.h"
 

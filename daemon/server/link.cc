@@ -45,7 +45,9 @@ void Link::accept(const LinkHello& hello) {
 
 void Link::on_answer(const LinkHello& hello) {
   if (state_ != State::kOffered || hello.addresses.size() != paths_.size()) throw InvalidArgument("unexpected hello");
-  if (!is_operator(channel_->peer_user())) throw Unavailable("the servers of a cluster must run as one user");
+  const std::optional<uid_t> user = channel_->peer_user();
+  if (!user) throw Unavailable("the connection was closed");
+  if (!is_operator(user)) throw Unavailable("the servers of a cluster must run as one user");
   if (hello.incarnation != peer_incarnation_) throw Unavailable("another server has taken its address");
   state_ = State::kConnecting;
   for (size_t i = 0; i < paths_.size(); ++i) {

@@ -23,9 +23,12 @@ void PeerRoute::avoid(RailMask rails, std::string reason) {
 }
 
 bool PeerRoute::trial_due(Nanos tick) {
-  if (trying_ || (waited_ += tick) < wait_) return false;
+  if (trying_) return false;
+  waited_ += tick;
+  if (waited_ < wait_) return false;
   waited_ = {};
-  return trying_ = true;
+  trying_ = true;
+  return true;
 }
 
 void PeerRoute::end_trial(bool worked) {

@@ -5,6 +5,7 @@
 //
 // Over TCP it runs in a network namespace of its own. Over verbs it takes the interface down, so run that in the guest.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sched.h>
 
 #include <algorithm>

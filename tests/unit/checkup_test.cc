@@ -1,5 +1,6 @@
 #include "afdlink/daemon/cli/checkup.h"
 
+#include "afdlink/base/error.h"
 #include "support/expect.h"
 
 namespace afdlink::test {
@@ -16,7 +17,8 @@ class Checkup : public ::testing::Test {
     std::vector<std::string> lines;
     for (const auto& [level, topic, text, remedy] : examine(machine_)) {
       if (level == Finding::Level::kOk) continue;
-      lines.push_back(topic + (level == Finding::Level::kError ? ", error: " : ", warning: ") + text + " -> " + remedy);
+      lines.push_back(
+          fmt::format("{}, {}: {} -> {}", topic, level == Finding::Level::kError ? "error" : "warning", text, remedy));
     }
     return lines;
   }

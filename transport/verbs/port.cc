@@ -3,12 +3,14 @@
 #include <fcntl.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 
 #include "afdlink/transport/verbs/transport.h"
 
@@ -117,9 +119,12 @@ std::vector<PortInfo> find_rdma_ports() {
     const Context context(ibv_open_device(device));
     ibv_device_attr limits{};
     if (context == nullptr || ibv_query_device(context.get(), &limits) != 0) {
-      const std::string cause = errno_text();
-      ports.push_back({.device = ibv_get_device_name(device),
-                       .unopened = fmt::format("cannot open /dev/infiniband/{}: {}", device->dev_name, cause)});
+      // The library tries other paths after the first, and reports only the last one's error.
+      const int error = errno;
+      const std::string path = fmt::format("/dev/infiniband/{}", device->dev_name);
+      const std::string cause = errno_text(::access(path.c_str(), R_OK | W_OK) < 0 ? errno : error);
+      ports.push_back(
+          {.device = ibv_get_device_name(device), .unopened = fmt::format("cannot open {}: {}", path, cause)});
       continue;
     }
     for (int number = 1; number <= limits.phys_port_cnt; ++number) {
