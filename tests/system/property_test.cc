@@ -1,48 +1,17 @@
 // Seeded random specs, placements and routings, with every stage in flight, against the reference.
 #include <algorithm>
 #include <deque>
-#include <random>
 
 #include "support/cluster.h"
+#include "support/random_groups.h"
 
 namespace afdlink::test {
 namespace {
 
 using workload::Tokens;
 
-class Property : public ClusterTest {
+class Property : public ClusterTest, protected RandomGroups {
  protected:
-  int pick(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
-
-  Group random_group() {
-    Group group = small_group(pick(1, 3), pick(1, 4));
-    group.hidden = std::array{pick(1, 40), pick(100, 700), 128 * pick(1, 40)}[pick(0, 2)];
-    group.max_tokens = pick(1, 24);
-    group.stages = pick(1, 3);
-    group.dtype = static_cast<Float>(pick(0, 2));
-    Moe moe{.experts = pick(1, 20), .topk = pick(1, 10), .wire = static_cast<Wire>(pick(0, 1))};
-    if (pick(0, 1) == 1) {
-      moe.placement.resize(group.ffn_ranks);
-      for (int id = 0; id < moe.experts; ++id) {
-        const int home = pick(0, group.ffn_ranks - 1);
-        for (int rank = 0; rank < group.ffn_ranks; ++rank) {
-          if (rank == home || pick(0, 3) == 0) moe.placement[rank].push_back(id);
-        }
-      }
-      for (std::vector<int>& ids : moe.placement) std::ranges::shuffle(ids, random_);
-    }
-    group.moe = moe;
-    return resolved(group);
-  }
-
-  // With gaps and repeats, and at times all on a few experts.
-  Tokens random_tokens(const Group& group) {
-    Tokens tokens(group, pick(0, group.max_tokens), random_());
-    const int last = pick(0, 1) == 0 ? tokens.experts - 1 : std::min(2, tokens.experts - 1);
-    for (int32_t& id : tokens.ids) id = pick(-1, last);
-    return tokens;
-  }
-
   RankOptions anywhere() { return {socket(static_cast<Role>(pick(0, 1))), kLong}; }
 
   // Serves one request from each sender on each stage.
@@ -94,7 +63,7 @@ TEST_P(Property, RoutedResultsMatchTheReferenceBitForBit) {
   for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     random_.seed(seed);
-    check_group(random_group());
+    check_group(random_group(small_group()));
   }
 }
 
