@@ -18,23 +18,25 @@ size_t routed_ranges(const RoutedLayout& layout, std::span<const uint64_t> row_r
                      std::span<Range, kMaxRanges> ranges) {
   const uint64_t tokens = row_readers.size();
   if (tokens == 0) return 0;
+  const uint64_t first_row = layout.rows_offset(tokens);
+  const uint64_t stride = layout.row_stride();
   for (uint64_t gap = kMergedGap;; gap *= 2) {
-    size_t count = 1;
-    ranges[0] = {0, layout.rows_offset(tokens)};
-    uint64_t token = 0;
-    for (; token < tokens; ++token) {
+    size_t count = 0;
+    uint64_t begin = 0;
+    uint64_t end = first_row;
+    for (uint64_t token = 0; token < tokens; ++token) {
       if ((row_readers[token] & readers) == 0) continue;
-      const uint64_t start = layout.rows_offset(tokens) + token * layout.row_stride();
-      Range& last = ranges[count - 1];
-      if (start - (last.offset + last.bytes) <= gap) {
-        last.bytes = start + layout.row_stride() - last.offset;
-      } else if (count < kMaxRanges) {
-        ranges[count++] = {start, layout.row_stride()};
-      } else {
-        break;
+      const uint64_t start = first_row + token * stride;
+      if (start - end > gap) {
+        ranges[count++] = {begin, end - begin};
+        if (count == kMaxRanges) break;
+        begin = start;
       }
+      end = start + stride;
     }
-    if (token == tokens) return count;
+    if (count == kMaxRanges) continue;
+    ranges[count] = {begin, end - begin};
+    return count + 1;
   }
 }
 

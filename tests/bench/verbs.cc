@@ -51,7 +51,7 @@ void counted(const auto& action) {
   checked(::raise(SIGUSR2), "stop counting");
 }
 
-constexpr std::array kSteps{"nothing", "sender: find the ranges and post", "sender: reap the completions",
+constexpr std::array kSteps{"nothing", "sender: find the ranges, post them and reap the completion",
                             "receiver: publish the header", "a poll that finds nothing"};
 constexpr int kRounds = 5;
 
@@ -86,12 +86,10 @@ void transfer_under_count(End& a, End& b) {
     counted([] {});
     counted([&] { sender.poll(); });
     std::this_thread::sleep_for(500ms);
-    counted([&] { sender.poll(); });
+    if (a.data->connection->writes_finished() != sequence) throw Unavailable("a write outlasted its poll");
     counted([&] { receiver.poll(); });
     counted([&] { sender.poll(); });
-    if (mirrored.slot(0).sequence() != sequence || a.data->connection->writes_finished() != sequence) {
-      throw Unavailable("a transfer took more than one poll at each end");
-    }
+    if (mirrored.slot(0).sequence() != sequence) throw Unavailable("a header took more than one poll");
   }
 }
 
