@@ -8,9 +8,10 @@
 namespace afdlink {
 namespace {
 
-void expect_rows(const char* name, const Tensor& tensor, Dtype dtype, int64_t rows, uint64_t columns) {
-  const int64_t given = tensor.shape.size() == 2 ? tensor.shape[0] : 0;
-  expect_tensor(name, tensor, dtype, {std::max(rows, given), static_cast<int64_t>(columns)});
+// Scales of E8M0 and pairs of 4-bit values may come as bytes, or under their own names.
+void expect_rows(const char* name, const Tensor& tensor, Dtype dtype, int64_t rows, uint64_t row_bytes) {
+  const bool named = dtype == kUint8 && (tensor.dtype == kE8m0 || tensor.dtype == kFp4Pair);
+  expect_tensor(name, tensor, named ? tensor.dtype : dtype, {rows, static_cast<int64_t>(row_bytes * 8 / dtype.bits)});
 }
 
 }  // namespace
@@ -37,12 +38,17 @@ kernels::Routing check_dispatch(const Rank& rank, const Tensor& x, const Tensor&
   if (tokens < 0 || tokens > group.max_tokens) {
     throw InvalidArgument("x has {} rows, and the group's max_tokens is {}", tokens, group.max_tokens);
   }
-  if (scales) {
-    if (!rank.routed().quantised()) throw InvalidArgument("scales need a group whose wire is fp8_e4m3");
-    expect_tensor("scales", *scales, kFloat32, {tokens, static_cast<int64_t>(rank.routed().scale_count())});
-  }
+  const RoutedLayout& layout = rank.routed();
   const Dtype dtype = dtype_of(group.dtype);
-  expect_tensor("x", x, scales ? kFp8E4m3 : dtype, {tokens, group.hidden});
+  if (scales) {
+    if (!layout.quantised()) throw InvalidArgument("scales need a group with a wire, such as fp8_e4m3");
+    expect_rows("scales", *scales, scale_dtype(layout), tokens, layout.scale_bytes());
+    expect_rows("x", x, value_dtype(layout), tokens, layout.value_bytes());
+  } else if (layout.quantised() && !layout.format().fused) {
+    throw InvalidArgument("rows must come as {} already, with their scales", to_string(layout.wire));
+  } else {
+    expect_tensor("x", x, dtype, {tokens, group.hidden});
+  }
   expect_tensor("topk_ids", ids, ids.dtype == kInt32 ? kInt32 : kInt64, {tokens, group.moe->topk});
   expect_tensor("topk_weights", weights, weights.dtype == dtype ? dtype : kFloat32, ids.shape);
   return {.tokens = static_cast<uint64_t>(tokens),
@@ -80,16 +86,6 @@ void mark_senders(std::optional<std::span<const int>> senders, std::span<uint8_t
     check_range("a rank in senders", sender, 0, std::ssize(wanted) - 1);
     wanted[sender] = 1;
   }
-}
-
-void check_gather(const RoutedLayout& layout, int64_t rows, const Tensor& tokens,
-                  const std::optional<MutableTensor>& scales) {
-  expect_rows("the batch's tokens", tokens, row_dtype(layout), rows, layout.hidden);
-  if (scales.has_value() != layout.quantised()) {
-    throw InvalidArgument("the group's wire is {}, so a batch {} scales", to_string(layout.wire),
-                          scales ? "has no" : "needs");
-  }
-  if (scales) expect_rows("the batch's scales", *scales, kFloat32, rows, layout.scale_count());
 }
 
 DensePlan plan_reply(const Rank& rank, std::span<const Tensor> tensors, std::byte* block) {

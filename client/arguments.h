@@ -25,9 +25,6 @@ uint64_t readers_of(const Rank& rank, const SendOptions& options);
 
 // Sets `wanted`, which has an entry per attention rank.
 void mark_senders(std::optional<std::span<const int>> senders, std::span<uint8_t> wanted);
-inline Dtype row_dtype(const RoutedLayout& layout) { return layout.quantised() ? kFp8E4m3 : dtype_of(layout.dtype); }
-void check_gather(const RoutedLayout& layout, int64_t rows, const Tensor& tokens,
-                  const std::optional<MutableTensor>& scales);
 
 DensePlan plan_reply(const Rank& rank, std::span<const Tensor> tensors, std::byte* block);
 // `requests` are in rank order.

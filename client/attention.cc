@@ -83,7 +83,8 @@ Handle Attention::dispatch(const Tensor& x, const Tensor& ids, const Tensor& wei
   stage.row_readers.swap(stage.next_row_readers);
   const auto row_readers = std::span(stage.row_readers).first(routing.tokens);
   kernels::pack(rank.routed(), stage.routes.data(), row_readers, static_cast<const std::byte*>(x.data),
-                options.scales ? static_cast<const float*>(options.scales->data) : nullptr, stage.request.payload());
+                options.scales ? static_cast<const std::byte*>(options.scales->data) : nullptr,
+                stage.request.payload());
   std::ranges::copy(row_readers, rank.control().row_readers(options.stage));
 
   uint64_t needed = 0;

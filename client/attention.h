@@ -19,7 +19,7 @@ struct Handle {
 struct DispatchOptions {
   int stage = 0;
   int layer = 0;
-  std::optional<Tensor> scales;  // float32 [tokens, ceil(hidden / 128)], if `x` is quantised already.
+  std::optional<Tensor> scales;  // If `x` is in the group's wire format already, as a batch would have it.
 };
 
 struct SendOptions {

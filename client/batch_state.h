@@ -5,7 +5,7 @@
 
 #include "afdlink/client/ffn.h"
 #include "afdlink/client/rank.h"
-#include "afdlink/kernels/cpu/routed.h"
+#include "afdlink/kernels/cpu/plan.h"
 #include "afdlink/proto/dense.h"
 
 namespace afdlink {
@@ -21,11 +21,9 @@ struct Candidate {
 
 // A request in a batch.
 struct Taken {
-  explicit Taken(kernels::Selection empty) : selection(std::move(empty)) {}
-
   Header header;
   int stage = 0;
-  kernels::Selection selection;
+  uint64_t rows = 0;  // That it adds to a routed batch.
   std::array<Tensor, kMaxTensors> tensors;
 
   bool holds_reply_block = false;
@@ -46,17 +44,15 @@ struct BatchState {
   Kind kind = Kind::kNone;
   int layer = 0;
   bool answered = true;
+  bool planned = false;  // The caller has its plan.
   std::vector<OpenRequest> requests;
   std::vector<Taken> by_sender;
 
-  std::vector<kernels::Selection*> selections;
-  std::vector<int64_t> offsets;
-  std::vector<int64_t> counts;
-  kernels::Rows rows;
-  Mapping own_tokens;
-  Mapping own_scales;
-  void* tokens = nullptr;  // Where the rows were gathered.
-  void* scales = nullptr;
+  kernels::PlanStorage routes;
+  std::optional<RowShapes> shapes;
+  RowTensors gathered;
+  Mapping sources;
+  std::array<Mapping, RowTensors::kFields.size()> own_tensors;
 
   std::vector<RankTensors> tensors;
 };

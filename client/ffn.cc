@@ -2,6 +2,7 @@
 
 #include "afdlink/client/arguments.h"
 #include "afdlink/client/inbox.h"
+#include "afdlink/kernels/cpu/routed.h"
 
 namespace afdlink {
 namespace {
@@ -10,18 +11,6 @@ namespace {
 void* room(Mapping& mapping, uint64_t bytes) {
   if (mapping.size() < bytes) mapping = Mapping::anonymous(bytes);
   return mapping.data();
-}
-
-void list_contents(BatchState& state, int align) {
-  state.answered = false;
-  state.selections.clear();
-  state.list_tensors();
-  state.rows.total = 0;
-  state.tokens = state.scales = nullptr;
-  if (state.kind != Kind::kRouted) return;
-  for (const OpenRequest& request : state.requests)
-    state.selections.push_back(&state.by_sender[request.sender].selection);
-  kernels::assign_rows(state.selections, align, state.rows);
 }
 
 }  // namespace
@@ -39,20 +28,37 @@ Ffn::~Ffn() {
 }
 
 Batch Ffn::receive(const ReceiveOptions& options) {
-  check_range("align", options.align, 1, kMaxAlign);
+  const Rank& rank = inbox_->rank();
+  const Arrangement arrangement = arrangement_of(options.layout, options.align, options.column_major_scales);
+  const auto shapes_for = [&](uint64_t rows) {
+    return RowShapes(rank.routed(), rank.local_experts(), arrangement, rows);
+  };
+  const RowShapes largest = shapes_for(capacity(rank.group(), rank.rank(), options.align, options.layout));
   Batch batch(inbox_, inbox_->idle_state());
   BatchState& state = *batch.state_;
-  const Rank& rank = inbox_->rank();
-  const uint64_t most_rows = options.gather ? capacity(rank.group(), rank.rank(), options.align) : 0;
-  void* tokens = room(state.own_tokens, most_rows * rank.routed().value_bytes());
-  void* scales = room(state.own_scales, most_rows * rank.routed().scale_bytes());
+  afdlink_plan& plan = state.routes.plan;
+  plan.sources = static_cast<afdlink_source*>(room(state.sources, largest.rows() * sizeof(afdlink_source)));
+  if (options.gather && rank.group().moe) {
+    const RowTensors like = largest.tensors();
+    for (size_t i = 0; const auto& [name, member] : RowTensors::kFields) {
+      const MutableTensor tensor = (like.*member).value_or(MutableTensor{});
+      room(state.own_tensors[i++], byte_size(tensor.dtype, tensor.shape).value_or(0));
+    }
+  }
 
   inbox_->form(state, options);
-  list_contents(state, options.align);
+  state.answered = state.planned = false;
+  state.gathered = {};
+  state.list_tensors();
+  if (batch.routed()) kernels::allocate_rows(plan, arrangement);
+  state.shapes = shapes_for(batch.routed() ? plan.rows : 0);
   if (batch.routed() && options.gather) {
-    state.tokens = tokens;
-    state.scales = scales;
-    batch.gather(batch.tokens(), batch.scales());
+    RowTensors own = batch.shapes().tensors();
+    for (size_t i = 0; const auto& [name, member] : RowTensors::kFields) {
+      if (own.*member) (own.*member)->data = state.own_tensors[i].data();
+      ++i;
+    }
+    batch.gather(own);
   }
   return batch;
 }
@@ -64,21 +70,47 @@ BatchState& Ffn::unanswered(Batch& batch) const {
   return *batch.state_;
 }
 
-void Ffn::respond(Batch& batch, const Tensor& y) {
+BatchState& Ffn::unanswered_rows(Batch& batch) const {
   BatchState& state = unanswered(batch);
   if (!batch.routed()) throw InvalidArgument("a dense batch is answered with tensors for each sender");
-  const RoutedLayout& layout = inbox_->rank().routed();
-  expect_tensor("y", y, dtype_of(layout.dtype), {batch.rows(), group().hidden});
+  return state;
+}
 
+void Ffn::respond(Batch& batch, const Tensor& y) {
+  BatchState& state = unanswered_rows(batch);
+  expect_tensor("y", y, dtype_of(group().dtype), batch.shapes().outputs());
+  answer_rows(state, static_cast<const std::byte*>(y.data));
+}
+
+const afdlink_plan& Ffn::plan(Batch& batch) {
+  BatchState& state = unanswered_rows(batch);
+  for (const OpenRequest& request : state.requests) {
+    state.routes.plan.blocks[request.sender].reply =
+        reinterpret_cast<char*>(inbox_->begin_reply(state, request.sender));
+  }
+  state.planned = true;
+  return state.routes.plan;
+}
+
+void Ffn::commit(Batch& batch) {
+  BatchState& state = unanswered_rows(batch);
+  if (!state.planned) throw InvalidArgument("commit sends the replies that were written through the batch's plan");
+  answer_rows(state, nullptr);
+}
+
+// Without `y`, the replies are written already.
+void Ffn::answer_rows(BatchState& state, const std::byte* y) {
+  const RoutedLayout& layout = inbox_->rank().routed();
   state.answered = true;
   for (const OpenRequest& request : state.requests) {
-    std::byte* block = inbox_->begin_reply(state, request.sender);
-    if (block == nullptr) continue;
-    const kernels::Selection& selection = state.by_sender[request.sender].selection;
-    kernels::reduce(layout, selection, static_cast<const std::byte*>(y.data), block);
+    afdlink_blocks& blocks = state.routes.plan.blocks[request.sender];
+    if (state.planned && blocks.reply == nullptr) continue;
+    blocks.reply = reinterpret_cast<char*>(inbox_->begin_reply(state, request.sender));
+    if (blocks.reply == nullptr) continue;
+    if (y != nullptr) kernels::reduce(layout, state.routes.plan, state.shapes->arrangement().layout, request.sender, y);
     Header header;
     header.kind = Kind::kRouted;
-    header.count = selection.tokens().size();
+    header.count = blocks.reply_rows;
     header.payload_bytes = layout.reply_bytes(header.count);
     inbox_->finish_reply(state, request.sender, header);
   }

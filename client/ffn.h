@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "afdlink/client/options.h"
+#include "afdlink/client/rows.h"
 
 namespace afdlink {
 
@@ -22,8 +23,10 @@ struct FfnOptions : RankOptions {
 struct ReceiveOptions {
   std::optional<int> stage;                     // Lockstep on this stage; otherwise on arrival.
   std::optional<std::span<const int>> senders;  // Attention ranks to serve; by default all.
-  int align = 1;                                // Each expert's rows start at a multiple of this.
-  bool gather = true;                           // If false, call Batch::gather with memory of your own.
+  Layout layout = Layout::kContiguous;
+  int align = 1;  // Each expert's rows start at a multiple of this.
+  bool column_major_scales = false;
+  bool gather = true;  // If false, call Batch::gather with memory of your own, or use the plan.
   TimeLimit timeout;
 };
 
@@ -47,16 +50,19 @@ class Batch {
   int layer() const;
   std::span<const OpenRequest> requests() const;  // In rank order.
 
-  // ---- Routed: rows, expert by expert, and within an expert by sender and then token.
+  // ---- Routed: rows, expert by expert, and within an expert by sender and then token. See Layout for the others.
   int64_t rows() const;  // With padding.
-  MutableTensor tokens() const;
-  std::optional<MutableTensor> scales() const;  // If quantised.
+  const RowShapes& shapes() const;
+  const RowTensors& gathered() const;
+  MutableTensor tokens() const { return gathered().tokens.value_or(MutableTensor{}); }
+  std::optional<MutableTensor> scales() const { return gathered().scales; }
   // For each local expert: its id, its first row, and its number of rows.
   std::span<const int> experts() const;
   std::span<const int64_t> offsets() const;
   std::span<const int64_t> counts() const;
-  // Gathers into tensors with at least `rows()` rows.
-  void gather(const MutableTensor& tokens, const std::optional<MutableTensor>& scales);
+  // Fills the tensors that are given. Only `tokens` and `scales` need the batch to be unanswered.
+  void gather(const RowTensors& targets);
+  void gather(const MutableTensor& tokens, const std::optional<MutableTensor>& scales) { gather({tokens, scales}); }
 
   // ---- Dense
   std::span<const RankTensors> tensors() const;
@@ -95,6 +101,12 @@ class Ffn {
   // then copies nothing. That sender's next request on the stage waits until this batch is answered or destroyed.
   std::span<const MutableTensor> reserve(Batch& batch, int sender, std::span<const Tensor> like);
 
+  // For a kernel that reads the senders' blocks and writes their replies itself. It is valid until the batch is
+  // answered, which `commit` does once every reply is written. The senders' next requests on those stages wait until
+  // then.
+  const afdlink_plan& plan(Batch& batch);
+  void commit(Batch& batch);
+
   // The open requests that this rank has not answered, received or not.
   std::vector<OpenRequest> pending() const;
 
@@ -105,6 +117,8 @@ class Ffn {
 
  private:
   BatchState& unanswered(Batch& batch) const;
+  BatchState& unanswered_rows(Batch& batch) const;
+  void answer_rows(BatchState& state, const std::byte* y);
 
   std::shared_ptr<Inbox> inbox_;
 };

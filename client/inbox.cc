@@ -57,6 +57,7 @@ std::unique_ptr<BatchState> Inbox::idle_state() {
 
 void Inbox::recycle(std::unique_ptr<BatchState> batch) {
   release_all(*batch);
+  for (const OpenRequest& request : batch->requests) batch->routes.drop(request.sender);
   batch->requests.clear();
   idle_states_.put(std::move(batch));
 }
@@ -186,14 +187,17 @@ bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) 
                     read_open(batch.view->peers[sender], stage, last_taken, taken.header) &&
                     ticket(taken.header) == candidate.ticket;
   const bool valid = open && parse(batch, sender, taken);
-  const uint64_t own_rows = valid && batch.kind == Kind::kRouted ? rows_of(taken) : 0;
+  const uint64_t own_rows = valid && batch.kind == Kind::kRouted ? taken.rows : 0;
   const bool fits = own_rows <= max_batch_rows_ - rows;
   if (open && fits) {
     slot.taken.store(candidate.ticket, std::memory_order_release);
     slot.view_version = batch.view->version;
     rows += own_rows;
   }
-  if (!fits) pass_over(candidate, 0s);
+  if (!fits) {
+    pass_over(candidate, 0s);
+    batch.routes.drop(sender);
+  }
   if (open && !valid && !rank_.on_gpu()) {
     // If it was torn, its sender has given it up and ignores this. Only its device writes a GPU rank's replies.
     fail(batch, sender, "the request is malformed");
@@ -204,19 +208,18 @@ bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) 
   return valid && fits;
 }
 
-bool Inbox::parse(const BatchState& batch, int sender, Taken& taken) const {
+bool Inbox::parse(BatchState& batch, int sender, Taken& taken) const {
   const PeerBlocks& blocks = *batch.view->peers[sender].blocks;
   const std::byte* payload = blocks.payload(taken.stage);
   if (taken.header.kind != batch.kind) return false;
   if (batch.kind == Kind::kDense) return read_dense(taken.header, payload, blocks.block_bytes(), taken.tensors);
-  return rank_.group().moe && std::cmp_less_equal(taken.header.count, rank_.group().max_tokens) &&
-         (rank_.on_gpu() || taken.selection.read(rank_.routed(), payload, taken.header.count, rank_.rank()));
-}
-
-// A GPU rank's host never sees the routes, and so reckons with the most that the tokens can make.
-uint64_t Inbox::rows_of(const Taken& taken) const {
-  return rank_.on_gpu() ? contiguous_capacity(taken.header.count, rank_.routed().topk, rank_.local_experts(), 1)
-                        : taken.selection.picks().size();
+  if (!rank_.group().moe || std::cmp_greater(taken.header.count, rank_.group().max_tokens)) return false;
+  // A GPU rank's host never sees the routes, and so reckons with the most that the tokens can make.
+  const std::optional<uint64_t> rows =
+      rank_.on_gpu() ? Arrangement().capacity(taken.header.count, rank_.routed().topk, rank_.local_experts())
+                     : batch.routes.read(sender, payload, taken.header.count, rank_.rank());
+  taken.rows = rows.value_or(0);
+  return rows.has_value();
 }
 
 void Inbox::pass_over(const Candidate& candidate, Nanos delay) {

@@ -76,8 +76,7 @@ class Inbox {
   [[noreturn]] void time_out(const BatchState& batch, const ReceiveOptions& options, Nanos timeout) const;
   bool take_batch(BatchState& batch);
   bool take(BatchState& batch, const Candidate& candidate, uint64_t& rows);
-  bool parse(const BatchState& batch, int sender, Taken& taken) const;
-  uint64_t rows_of(const Taken& taken) const;
+  bool parse(BatchState& batch, int sender, Taken& taken) const;
   void pass_over(const Candidate& candidate, Nanos delay);
   void release(Slot& slot, Taken& taken);
 

@@ -25,6 +25,8 @@ struct RankOptions {
   std::function<void()> check_interrupt;
   // For simulations: the rank gets no thread or socket, and its constructor does not wait to be granted.
   Network* network = nullptr;
+  // For the server's own user, when it stands in for another: whose rank this is.
+  std::optional<uint32_t> for_user;
 };
 
 // The tensors of a dense exchange that come from, or go to, one rank.

@@ -40,10 +40,14 @@ Rank::Rank(const Group& group, Role role, int rank, const RankOptions& options, 
       layout_(outbox_layout(group_, role)),
       host_memory_(accelerator != nullptr ? nullptr : std::make_unique<OwnMemory>(layout_)),
       memory_(accelerator != nullptr ? accelerator->memory() : *host_memory_),
-      background_(new Background(
-          options.network, socket_of(options),
-          {.group = group_, .role = role, .rank = rank, .incarnation = incarnation_, .memory = memory_.description},
-          memory_, accelerator)),
+      background_(new Background(options.network, socket_of(options),
+                                 {.group = group_,
+                                  .role = role,
+                                  .rank = rank,
+                                  .incarnation = incarnation_,
+                                  .memory = memory_.description,
+                                  .for_user = options.for_user},
+                                 memory_, accelerator)),
       attachment_(background_->attachment()) {
   if (options.network != nullptr) return;
   const Nanos timeout = std::clamp(timeout_, kMinAttachTimeout, kMaxAttachTimeout);

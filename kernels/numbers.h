@@ -69,20 +69,45 @@ constexpr float from_fp8(uint8_t bits) {
   return float_of((bits & 0x80U) << 24 | (code == kFp8Nan ? kNanBits : bits_of(E4m3::decode(code))));
 }
 
-// For |value| < 464, which rounds to at most 448. A value times its group's Fp8Scale::factor always is.
+// For |value| < 464, which rounds to at most 448. A value times its group's Scaling::factor always is.
 constexpr uint8_t to_fp8(float value) {
   return (bits_of(value) >> 24 & 0x80) | E4m3::encode(bits_of(value) & kMagnitudeMask);
 }
 
-// How a group of finite values is quantised: q = to_fp8(x * factor), and x is about q * scale.
-struct Fp8Scale {
-  constexpr explicit Fp8Scale(float largest_magnitude)
-      : factor(448.0F / floored(largest_magnitude)), scale(floored(largest_magnitude) * (1.0F / 448.0F)) {}
-  static constexpr float floored(float magnitude) { return magnitude < 1e-4F ? 1e-4F : magnitude; }
+// Adding this to a value of at most 2^22 rounds it to an integer, which is then in the low bits of the sum.
+inline constexpr float kIntegerRounder = 0x1.8p23F;
 
-  float factor;
-  float scale;
+// How one group of values is quantised to a fused format: each becomes encode(wire, x * factor), and is about that
+// times the scale. e4m3fnuz has the codes of e4m3fn at half the value, so it shares that format's factor.
+struct Scaling {
+  Scaling() = default;
+  // `largest` is the bits of the group's largest magnitude, in which order infinities and NaNs come last.
+  constexpr Scaling(Wire wire, uint32_t largest) : finite(largest < kInfinityBits) {
+    const float floored = float_of(largest) < 1e-4F ? 1e-4F : float_of(largest);
+    if (wire == Wire::kFp8Ue8m0) {
+      const uint32_t exponent = (bits_of(floored * (1.0F / 448.0F)) + 0x7fffff) >> 23;  // Rounded up.
+      factor = float_of((254 - exponent) << 23);
+      stored = finite ? exponent : 0xff;
+      return;
+    }
+    factor = (wire == Wire::kInt8 ? 127.0F : 448.0F) / floored;
+    const float scale =
+        wire == Wire::kInt8 ? floored / 127.0F : floored * (wire == Wire::kFp8Fnuz ? 1.0F / 224.0F : 1.0F / 448.0F);
+    stored = finite ? bits_of(scale) : kNanBits;
+  }
+
+  bool finite = true;  // If not, every value becomes nan_code(wire).
+  float factor = 0;
+  uint32_t stored = 0;  // The scale as it travels: a float's bits, or a UE8M0 exponent.
 };
+
+constexpr uint8_t nan_code(Wire wire) { return wire == Wire::kInt8 ? 0 : wire == Wire::kFp8Fnuz ? 0x80 : kFp8Nan; }
+
+constexpr uint8_t encode(Wire wire, float scaled) {
+  if (wire == Wire::kInt8) return bits_of(scaled + kIntegerRounder);
+  const uint8_t code = to_fp8(scaled);
+  return wire == Wire::kFp8Fnuz && code == 0x80 ? 0 : code;  // It has no negative zero.
+}
 
 // Element `index` of a row, which need not be aligned.
 template <Float Type>

@@ -28,22 +28,22 @@ inline void accumulate(Float type, const void* row, float weight, std::span<floa
   });
 }
 
-inline void quantise(std::span<const float> row, uint8_t* values, float* scales) {
-  for (size_t start = 0; start < row.size(); start += kScaleGroup) {
-    const std::span<const float> group = row.subspan(start, std::min(kScaleGroup, row.size() - start));
-    if (!std::ranges::all_of(group, [](float value) { return std::isfinite(value); })) {
-      *scales++ = float_of(kNanBits);
-      values = std::fill_n(values, group.size(), kFp8Nan);
-      continue;
-    }
-    float largest = 0;
-    for (const float value : group) largest = std::max(largest, std::abs(value));
-    const Fp8Scale scale(largest);
-    *scales++ = scale.scale;
-    for (const float value : group) *values++ = to_fp8(value * scale.factor);
+inline void quantise(std::span<const float> row, uint8_t* values, void* scales, Wire wire = Wire::kFp8E4m3) {
+  const RoutedLayout layout{.hidden = row.size(), .wire = wire};
+  const WireFormat format = layout.format();
+  const size_t step = format.scale_group == 0 ? row.size() : format.scale_group;
+  std::memset(scales, 0x7f, layout.scale_bytes());
+  for (size_t start = 0; start < row.size(); start += step) {
+    const std::span<const float> group = row.subspan(start, std::min(step, row.size() - start));
+    uint32_t largest = 0;
+    for (const float value : group) largest = std::max(largest, bits_of(std::abs(value)));
+    const Scaling scaling(wire, largest);
+    std::memcpy(static_cast<char*>(scales) + start / step * format.scale_size, &scaling.stored, format.scale_size);
+    for (const float value : group) *values++ = scaling.finite ? encode(wire, value * scaling.factor) : nan_code(wire);
   }
 }
 
+// Of fp8_e4m3.
 inline void dequantise(const uint8_t* values, const float* scales, std::span<float> row) {
   for (size_t start = 0; start < row.size(); start += kScaleGroup) {
     const float scale = *scales++;

@@ -15,7 +15,9 @@ namespace {
 
 constexpr uint64_t kDenseSlack = 64 << 10;
 constexpr std::array<std::string_view, 3> kFloatNames{"bfloat16", "float16", "float32"};
-constexpr std::array<std::string_view, 2> kWireNames{"none", "fp8_e4m3"};
+constexpr std::array<std::string_view, 8> kWireNames{"none", "fp8_e4m3", "fp8_e4m3_ue8m0", "fp8_e4m3fnuz",
+                                                     "int8", "mxfp8",    "mxfp4",          "nvfp4"};
+constexpr std::array<std::string_view, 3> kLayoutNames{"contiguous", "masked", "tokens"};
 
 template <typename Enum>
 Enum parse(std::string_view what, std::span<const std::string_view> names, std::string_view name) {
@@ -92,6 +94,12 @@ Group resolved(Group group) {
     check_range("experts", moe.experts, 1, kMaxExperts);
     check_range("topk", moe.topk, 1, kMaxTopk);
     check_name("activation", moe.activation);
+    if (moe.activation == "gelu_pytorch_tanh") moe.activation = "gelu_tanh";  // Transformers' name, and vLLM's.
+    if (const WireFormat format = format_of(moe.wire);
+        moe.wire != Wire::kUnchanged && !format.fused && group.hidden % format.scale_group != 0) {
+      throw InvalidArgument("hidden is {}, and {} needs a multiple of {}", group.hidden, to_string(moe.wire),
+                            format.scale_group);
+    }
     if (moe.placement.empty()) moe.placement = contiguous_placement(moe.experts, group.ffn_ranks);
     check_placement(moe, group.ffn_ranks);
   }
@@ -124,12 +132,17 @@ RoutedLayout routed_layout(const Group& group) {
           .wire = group.moe ? group.moe->wire : Wire::kUnchanged};
 }
 
-uint64_t capacity(const Group& group, int ffn_rank, int align) {
+uint64_t capacity(const Group& group, int ffn_rank, int align, Layout layout) {
   check_range("the FFN rank", ffn_rank, 0, group.ffn_ranks - 1);
-  check_range("align", align, 1, kMaxAlign);
+  const Arrangement arrangement = arrangement_of(layout, align);
   if (!group.moe) return 0;
-  return contiguous_capacity(static_cast<uint64_t>(group.max_tokens) * group.attention_ranks, group.moe->topk,
-                             group.moe->placement[ffn_rank].size(), align);
+  return arrangement.capacity(static_cast<uint64_t>(group.max_tokens) * group.attention_ranks, group.moe->topk,
+                              group.moe->placement[ffn_rank].size());
+}
+
+Arrangement arrangement_of(Layout layout, int align, bool column_major_scales) {
+  check_range("align", align, 1, kMaxAlign);
+  return {layout, static_cast<uint32_t>(align), column_major_scales};
 }
 
 void check_range(std::string_view what, int64_t value, int64_t low, int64_t high) {
@@ -148,6 +161,8 @@ void check_name(std::string_view what, const std::string& name, size_t max_bytes
 std::string_view to_string(Role role) { return role == Role::kAttention ? "attention" : "ffn"; }
 std::string_view to_string(Float type) { return kFloatNames.at(static_cast<size_t>(type)); }
 std::string_view to_string(Wire wire) { return kWireNames.at(static_cast<size_t>(wire)); }
+std::string_view to_string(Layout layout) { return kLayoutNames.at(static_cast<size_t>(layout)); }
+Layout parse_layout(std::string_view name) { return parse<Layout>("layout", kLayoutNames, name); }
 Float parse_float(std::string_view name) { return parse<Float>("dtype", kFloatNames, name); }
 Wire parse_wire(std::string_view name) { return parse<Wire>("wire", kWireNames, name); }
 std::string rank_name(Role role, int rank) { return fmt::format("{} {}", to_string(role), rank); }

@@ -29,7 +29,7 @@ struct Moe {
   Wire wire = Wire::kUnchanged;
   // Each FFN rank's expert ids. An id on several ranks has replicas. Empty deals out contiguous runs.
   std::vector<std::vector<int>> placement;
-  std::string activation = "silu";  // Only compared between ranks.
+  std::string activation = "silu";  // Only compared between ranks, so any name will do.
 };
 
 struct Group {
@@ -60,7 +60,9 @@ std::optional<std::string> difference(const Group& ours, const Group& theirs);
 RoutedLayout routed_layout(const Group& group);
 
 // The most rows that a batch on this FFN rank can have.
-uint64_t capacity(const Group& group, int ffn_rank, int align = 1);
+uint64_t capacity(const Group& group, int ffn_rank, int align = 1, Layout layout = Layout::kContiguous);
+// Throws InvalidArgument if `align` is out of range.
+Arrangement arrangement_of(Layout layout, int align, bool column_major_scales = false);
 
 // Throws InvalidArgument unless low <= value <= high.
 void check_range(std::string_view what, int64_t value, int64_t low, int64_t high);
@@ -70,6 +72,8 @@ void check_name(std::string_view what, const std::string& name, size_t max_bytes
 std::string_view to_string(Role role);
 std::string_view to_string(Float type);
 std::string_view to_string(Wire wire);
+std::string_view to_string(Layout layout);
+Layout parse_layout(std::string_view name);
 Float parse_float(std::string_view name);
 Wire parse_wire(std::string_view name);
 std::string rank_name(Role role, int rank);  // "ffn 3"

@@ -39,7 +39,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, name, attention_ranks, ffn_ranks, hidd
                                    request_bytes, reply_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Refusal, code, reason, incarnation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Memory, device, domain, reason, pci)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held, user, drain, memory)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held, user, drain, memory, for_user)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect, drain, on_device, from_gpu)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trouble, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, pci)

@@ -67,6 +67,7 @@ struct Claim {
   uint64_t drain = 0;  // For a scheduler that has forgotten it.
 
   Memory memory;
+  std::optional<uint32_t> for_user;  // The operator may attach a rank in another user's name.
 };
 
 // The claim is granted. Comes with the server's control area and an eventfd that wakes it, after a Peer for each rank

@@ -3,19 +3,58 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cstdio>
+
 #include "afdlink/base/error.h"
 
 namespace afdlink {
+namespace {
+
+struct Named {
+  std::string_view name;
+  Dtype dtype;
+};
+constexpr auto kNames = std::to_array<Named>({{"int8", kInt8},
+                                              {"int16", {0, 16}},
+                                              {"int32", kInt32},
+                                              {"int64", kInt64},
+                                              {"uint8", kUint8},
+                                              {"uint16", {1, 16}},
+                                              {"uint32", {1, 32}},
+                                              {"uint64", {1, 64}},
+                                              {"float16", kFloat16},
+                                              {"float32", kFloat32},
+                                              {"float64", {2, 64}},
+                                              {"bfloat16", kBfloat16},
+                                              {"complex64", {5, 64}},
+                                              {"complex128", {5, 128}},
+                                              {"bool", {6, 8}},
+                                              {"float8_e4m3fn", kFp8E4m3},
+                                              {"float8_e4m3fnuz", kFp8E4m3Fnuz},
+                                              {"float8_e5m2", {12, 8}},
+                                              {"float8_e8m0fnu", kE8m0},
+                                              {"float4_e2m1fn_x2", kFp4Pair}});
+
+}  // namespace
 
 void Shape::refuse(size_t dims) {
   throw InvalidArgument("a tensor has {} dimensions; the limit is {}", dims, kMaxDims);
 }
 
 std::string to_string(Dtype dtype) {
-  constexpr std::array kFamilies{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  if (dtype == kFp8E4m3) return "float8_e4m3fn";
-  if (dtype.code < kFamilies.size() && dtype.lanes == 1) return fmt::format("{}{}", kFamilies[dtype.code], dtype.bits);
-  return fmt::format("DLPack type {} of {} x {} bits", dtype.code, dtype.lanes, dtype.bits);
+  const auto* known = std::ranges::find(kNames, dtype, &Named::dtype);
+  return known != kNames.end() ? std::string(known->name)
+                               : fmt::format("dlpack:{}:{}:{}", dtype.code, dtype.bits, dtype.lanes);
+}
+
+Dtype parse_dtype(std::string_view name) {
+  if (const auto* known = std::ranges::find(kNames, name, &Named::name); known != kNames.end()) return known->dtype;
+  Dtype dtype;
+  // NOLINTNEXTLINE(cert-err34-c): a number that is out of range does not come back the same.
+  const int fields =
+      std::sscanf(std::string(name).c_str(), "dlpack:%hhu:%hhu:%hu", &dtype.code, &dtype.bits, &dtype.lanes);
+  if (fields == 3 && name == fmt::format("dlpack:{}:{}:{}", dtype.code, dtype.bits, dtype.lanes)) return dtype;
+  throw InvalidArgument("a dtype must be named as in float32, or as dlpack:CODE:BITS:LANES");
 }
 
 std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape.dims(), ", ")); }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "afdlink/proto/layout.h"
 
@@ -21,6 +22,7 @@ struct Dtype {
   bool operator==(const Dtype&) const = default;
 };
 
+inline constexpr Dtype kInt8{0, 8};
 inline constexpr Dtype kInt32{0, 32};
 inline constexpr Dtype kInt64{0, 64};
 inline constexpr Dtype kUint8{1, 8};
@@ -28,6 +30,9 @@ inline constexpr Dtype kFloat16{2, 16};
 inline constexpr Dtype kFloat32{2, 32};
 inline constexpr Dtype kBfloat16{4, 16};
 inline constexpr Dtype kFp8E4m3{10, 8};
+inline constexpr Dtype kFp8E4m3Fnuz{11, 8};
+inline constexpr Dtype kE8m0{14, 8};
+inline constexpr Dtype kFp4Pair{17, 4, 2};
 
 constexpr Dtype dtype_of(Float type) { return std::array{kBfloat16, kFloat16, kFloat32}[static_cast<size_t>(type)]; }
 
@@ -78,7 +83,9 @@ inline std::optional<uint64_t> byte_size(Dtype dtype, const Shape& shape) {
   return (static_cast<uint64_t>(bits) + 7) / 8;
 }
 
+// As PyTorch names it, or else "dlpack:CODE:BITS:LANES". `parse_dtype` takes either, and throws InvalidArgument.
 std::string to_string(Dtype dtype);
+Dtype parse_dtype(std::string_view name);
 std::string to_string(const Shape& shape);
 
 // Throws InvalidArgument, naming the argument, unless `tensor` is exactly this.

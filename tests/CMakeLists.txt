@@ -1,10 +1,13 @@
 find_package(GTest CONFIG REQUIRED)
 
+option(AFDLINK_UNITY_TESTS "Compile each test program as one file, which takes half as long" ON)
+
 function(afdlink_test name)
   add_executable(${name} ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
   target_compile_options(${name} PRIVATE -O1)  # Tests take longer to optimise than to run.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${AFDLINK_UNITY_TESTS} UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   if(DEFINED ENV{CI})  # CI is root, and so can run every test.
     set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION SKIPPED)
@@ -24,7 +27,7 @@ add_dependencies(test_support afdlink)
 
 afdlink_test(system_test system/batching_test.cc system/cases_test.cc system/dense_test.cc
              system/hot_path_test.cc system/interleavings_test.cc system/isolation_test.cc
-             system/property_test.cc system/restart_test.cc system/threads_test.cc)
+             system/property_test.cc system/restart_test.cc system/threads_test.cc system/workload_test.cc)
 target_link_libraries(system_test PRIVATE test_support)
 
 add_subdirectory(faults)

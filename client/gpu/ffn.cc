@@ -14,23 +14,33 @@ constexpr int kFewestAccepted = 4;
 // The memory behind one batch at a time.
 struct Desk {
   Desk(Context& context, const Rank& rank, int index, SenderState* senders) : pickups(context.device(), rank.peers()) {
-    const uint32_t experts = rank.local_experts();
-    device = {.workspace = index,
-              .senders = senders,
-              .tokens = static_cast<uint32_t>(rank.group().max_tokens),
-              .experts = experts};
-    const uint64_t columns = rank.group().moe ? uint64_t{device.tiles_per_sender()} * rank.peers() * (experts + 1) : 0;
-    device.state = context.allocate<BatchMemory>(1);
-    device.routes = context.allocate<Route>(rank.routed().topk * device.tokens * rank.peers());
+    const auto experts = static_cast<int32_t>(rank.local_experts());
+    const int32_t tokens = rank.group().moe ? rank.group().max_tokens : 0;
+    const uint64_t picks = rank.routed().topk * tokens * rank.peers();
+    device = {.workspace = index, .state = context.allocate<BatchMemory>(1), .senders = senders};
+    device.plan = {.format = rank.routed().row_format(),
+                   .senders = rank.peers(),
+                   .max_tokens = tokens,
+                   .topk = static_cast<int32_t>(rank.routed().topk),
+                   .experts = experts,
+                   .blocks = context.allocate<afdlink_blocks>(rank.peers()),
+                   .local_ids = context.allocate<int32_t>(picks),
+                   .weights = context.allocate<float>(picks),
+                   .token_offsets = context.allocate<int32_t>(picks),
+                   .reply_rows = context.allocate<int32_t>(static_cast<uint64_t>(tokens) * rank.peers()),
+                   .offsets = context.allocate<int64_t>(experts),
+                   .counts = context.allocate<int64_t>(experts)};
+    const uint64_t columns = uint64_t{device.tiles_per_sender()} * rank.peers() * (experts + 1);
     device.masks = context.allocate<uint32_t>(columns);
     device.bases = context.allocate<uint32_t>(columns);
-    device.extents = context.allocate<uint32_t>(2 * experts);
     requests.reserve(rank.peers());
     reserved.resize(rank.peers());
   }
 
   BatchPlan device;
   Pinned<Pickup> pickups;
+  ViewCache view;  // That the pickups point into.
+  uint64_t adoptions = 0;
   std::atomic<uint64_t> generation = 0;  // Of its batch. For a desk of `accept`, it is even while there is none.
   std::vector<OpenRequest> requests;     // Of a lockstep batch, those that it may have.
   std::vector<std::array<MutableTensor, kMaxTensors>> reserved;
@@ -59,20 +69,19 @@ class Ffn::Impl {
   }
 
   uint64_t most_tokens() const {
-    const uint64_t rows_per_token = contiguous_capacity(1, rank.routed().topk, rank.local_experts(), 1);
+    const uint64_t rows_per_token = Arrangement().capacity(1, rank.routed().topk, rank.local_experts());
     return inbox.max_batch_rows() / std::max<uint64_t>(rows_per_token, 1);
   }
 
-  int64_t rows_for(uint64_t tokens, int align) const {
-    check_range("align", align, 1, kMaxAlign);
-    const uint64_t rows =
-        contiguous_capacity(std::min(tokens, most_tokens()), rank.routed().topk, rank.local_experts(), align);
-    check_range("the rows of a batch on a GPU", static_cast<int64_t>(rows), 0, INT32_MAX);
-    return static_cast<int64_t>(rows);
+  // For `tokens` tokens in all, and at most `max_tokens` from one sender.
+  RowShapes shapes_for(const Arrangement& arrangement, uint64_t tokens, uint64_t max_tokens) const {
+    tokens = arrangement.layout == Layout::kMasked ? max_tokens * rank.peers() : std::min(tokens, most_tokens());
+    return {rank.routed(), rank.local_experts(), arrangement,
+            arrangement.capacity(tokens, rank.routed().topk, rank.local_experts())};
   }
 
   BatchIndex index_in(const MutableTensor& tensor) const {
-    const BatchIndex index{static_cast<int64_t*>(tensor.data), desks[0].device.experts,
+    const BatchIndex index{static_cast<int64_t*>(tensor.data), static_cast<uint32_t>(rank.local_experts()),
                            static_cast<uint32_t>(rank.peers())};
     expect_tensor("the batch's index", tensor, kInt64, {static_cast<int64_t>(index.size())});
     return index;
@@ -125,7 +134,7 @@ struct Batch::State {
   ~State() { finish(); }
 
   // Reused, so that receiving allocates nothing once it has warmed up.
-  using Storage = std::array<std::max_align_t, 8>;
+  using Storage = std::array<std::max_align_t, 16>;
   static Pool<Storage>& idle() {
     static auto* const pool = new Pool<Storage>;  // Never destroyed: a batch may outlive this library's statics.
     return *pool;
@@ -148,20 +157,24 @@ struct Batch::State {
   }
 
   // Checks the destination, and returns a function that launches what fills it.
-  auto prepare(const Destination& destination, const Unpacking& unpacking) const {
-    if (routed != destination.tokens.has_value())
+  auto prepare(const Destination& destination, const Unpacking& unpacking) {
+    if (routed != destination.rows.has_value())
       throw InvalidArgument("out does not suit a {} batch", routed ? "routed" : "dense");
-    if (routed) check_gather(impl->rank.routed(), rows, *destination.tokens, destination.scales);
-    return [&, index = impl->index_in(destination.index)](Stream stream) {
+    const RowTargets targets = shapes->check(destination.rows.value_or(RowTensors()));
+    plan.arrangement = shapes->arrangement();
+    plan.plan.rows = shapes->rows();
+    planned = routed && destination.sources;
+    if (planned) expect_tensor("sources", *destination.sources, kInt32, {shapes->rows(), 2});
+    plan.plan.sources = planned ? static_cast<afdlink_source*>(destination.sources->data) : nullptr;
+    return [&, targets, index = impl->index_in(destination.index)](Stream stream) {
       Device& device = impl->context.device();
       if (!routed) {
         return unpacking.launch(
             device, stream,
             Copy<FinishReading>{.rank = impl->memory, .workspace = plan.state, .then = {plan.workspace}});
       }
-      device.launch(stream, Plan{impl->memory, plan, index, align});
-      device.launch(stream, Permute{impl->memory, plan, align, static_cast<std::byte*>(destination.tokens->data),
-                                    static_cast<std::byte*>(destination.scales.value_or(MutableTensor{}).data)});
+      device.launch(stream, Plan{impl->memory, plan, index});
+      device.launch(stream, Permute{impl->memory, plan, targets, planned});
     };
   }
 
@@ -173,8 +186,8 @@ struct Batch::State {
   bool accepted = false;
   bool read = false;
   bool answered = false;
-  uint32_t align = 1;
-  int64_t rows = 0;
+  bool planned = false;
+  std::optional<RowShapes> shapes;
   std::span<const OpenRequest> requests;
   Inbox::Lease formed;
 };
@@ -184,10 +197,10 @@ Batch::Batch(Batch&&) noexcept = default;
 Batch& Batch::operator=(Batch&&) noexcept = default;
 Batch::~Batch() = default;
 bool Batch::routed() const { return state_->routed; }
-int64_t Batch::rows() const { return state_->rows; }
+const RowShapes& Batch::shapes() const { return state_->shapes.value(); }
 int Batch::layer() const { return state_->known().layer; }
 std::span<const OpenRequest> Batch::requests() const { return state_->known().requests; }
-std::span<const RankTensors> Batch::shapes() const { return state_->known().tensors; }
+std::span<const RankTensors> Batch::tensors() const { return state_->known().tensors; }
 
 Ffn::Ffn(const Group& group, int rank, const DeviceOptions& device, const FfnOptions& options)
     : impl_(std::make_shared<Impl>(group, rank, device, options)) {}
@@ -203,12 +216,13 @@ Ffn::~Ffn() {
 
 // ---- Batches that the GPU forms
 
-int64_t Ffn::rows(const Lockstep& options) const {
+RowShapes Ffn::shapes(const Lockstep& options) const {
   const int tokens = options.max_tokens.value_or(group().max_tokens);
   check_range("max_tokens", tokens, 1, group().max_tokens);
   const size_t senders =
       std::min<size_t>(options.senders ? options.senders->size() : SIZE_MAX, group().attention_ranks);
-  return impl_->rows_for(senders * tokens, options.align);
+  return impl_->shapes_for(arrangement_of(options.layout, options.align, options.column_major_scales), senders * tokens,
+                           tokens);
 }
 
 Batch Ffn::receive(Stream stream, const Lockstep& options, const Destination& destination) {
@@ -220,12 +234,11 @@ Batch Ffn::receive(Stream stream, const Lockstep& options, const Destination& de
   Desk& desk = impl_->desks[options.stage];
   Batch batch(std::make_unique<Batch::State>(impl_, desk, 0));
   Batch::State& state = *batch.state_;
-  state.routed = destination.tokens.has_value();
+  state.routed = destination.rows.has_value();
   if (state.routed && !group().moe)
     throw InvalidArgument("group '{}' has no moe, so its batches are dense", group().name);
-  state.rows = rows(options);
-  state.align = options.align;
-  state.plan.tokens = options.max_tokens.value_or(group().max_tokens);
+  state.shapes = shapes(options);
+  state.plan.plan.max_tokens = options.max_tokens.value_or(group().max_tokens);
   const Unpacking unpacking(rank, destination.tensors);
   const auto fill = state.prepare(destination, unpacking);
 
@@ -259,23 +272,26 @@ Batch Ffn::receive(Stream stream, const Lockstep& options, const Destination& de
 
 Batch Ffn::accept(Stream stream, const ReceiveOptions& options) {
   impl_->context.check_not_capturing(stream, "a batch of unknown contents", "pass stage, and out if it is dense");
-  check_range("align", options.align, 1, kMaxAlign);
+  const Arrangement arrangement = arrangement_of(options.layout, options.align, options.column_major_scales);
+  const int32_t most = group().max_tokens;
+  impl_->shapes_for(arrangement, static_cast<uint64_t>(most) * group().attention_ranks,
+                    most);  // Refuses before anything is taken.
   if (impl_->selects.load()) impl_->context.drain(impl_->rank, stream);
   check();
   Desk& desk = impl_->claim_desk();
   Batch batch(std::make_unique<Batch::State>(impl_, desk, desk.generation.load()));
   Batch::State& state = *batch.state_;
   state.accepted = true;
-  impl_->rank.wait_for_gpu([&] { return shared(impl_->context.board().in_use[state.plan.workspace]).load() == 0; });
+  impl_->rank.wait_for_gpu(
+      [&] { return shared(impl_->context.board().adopted[state.plan.workspace]).load() == desk.adoptions; });
 
   state.formed = impl_->inbox.lease();
   BatchState& formed = *state.formed;
   impl_->inbox.form(formed, options);
   formed.list_tensors();
   state.routed = formed.kind == Kind::kRouted;
-  state.align = options.align;
   state.requests = formed.requests;
-  state.plan.tokens = 1;
+  int32_t& max_tokens = state.plan.plan.max_tokens = arrangement.layout == Layout::kMasked ? most : 1;
   uint64_t tokens = 0;
   std::fill_n(desk.pickups.host(), impl_->rank.peers(), Pickup{});
   for (const auto& [sender, stage, layer] : formed.requests) {
@@ -283,10 +299,10 @@ Batch Ffn::accept(Stream stream, const ReceiveOptions& options) {
     desk.pickups.host()[sender] = {header.sequence, header.incarnation,
                                    formed.view->peers[sender].blocks->payload(stage), static_cast<uint32_t>(stage),
                                    header.count};
-    state.plan.tokens = std::max(state.plan.tokens, header.count);
+    if (state.routed) max_tokens = std::max(max_tokens, static_cast<int32_t>(header.count));
     tokens += header.count;
   }
-  state.rows = state.routed ? impl_->rows_for(tokens, options.align) : 0;
+  state.shapes = impl_->shapes_for(arrangement, state.routed ? tokens : 0, max_tokens);
   return batch;
 }
 
@@ -295,7 +311,7 @@ void Ffn::read(Stream stream, Batch& batch, const Destination& destination) {
   impl_->context.check_not_capturing(stream, "a batch of unknown contents", "pass stage, and out if it is dense");
   const Unpacking unpacking(impl_->rank, destination.tensors);
   const auto fill = state.prepare(destination, unpacking);
-  for (const auto& [sender, tensors] : batch.shapes()) {
+  for (const auto& [sender, tensors] : batch.tensors()) {
     const auto outputs = std::ranges::find(destination.tensors, sender, &RankOutputs::rank);
     if (outputs == destination.tensors.end() || outputs->tensors.size() != tensors.size()) {
       throw InvalidArgument("out needs {} tensors for rank {}", tensors.size(), sender);
@@ -305,10 +321,19 @@ void Ffn::read(Stream stream, Batch& batch, const Destination& destination) {
   }
 
   state.read = true;
-  shared(impl_->context.board().in_use[state.plan.workspace]).store(state.formed->view->version);
-  impl_->context.device().launch(stream, Adopt{impl_->memory, state.plan, impl_->index_in(destination.index),
-                                               batch.layer(), state.desk.pickups.device()});
+  Desk& desk = state.desk;
+  for (const OpenRequest& request : state.requests) {
+    // If a newer request has been taken since, this one must not take its place on the device.
+    if (impl_->inbox.hold_reply_block(*state.formed, request.sender) == nullptr)
+      desk.pickups.host()[request.sender] = {};
+  }
+  desk.view = state.formed->view;
+  impl_->context.device().launch(
+      stream, Adopt{impl_->memory, state.plan, impl_->index_in(destination.index), batch.layer(), desk.pickups.device(),
+                    desk.view->version, desk.adoptions + 1});
+  ++desk.adoptions;
   fill(stream);
+  if (!state.planned) impl_->inbox.release_all(*state.formed);
 }
 
 void Ffn::put_back(Batch& batch) {
@@ -335,9 +360,21 @@ Batch::State& Ffn::unanswered(Batch& batch, bool read) {
 void Ffn::respond(Stream stream, Batch& batch, const Tensor& y) {
   Batch::State& state = unanswered(batch, true);
   if (!state.routed) throw InvalidArgument("a dense batch is answered with tensors for each sender");
-  expect_tensor("y", y, dtype_of(group().dtype), {state.rows, group().hidden});
+  expect_tensor("y", y, dtype_of(group().dtype), state.shapes->outputs());
   impl_->context.device().launch(stream, Reduce{impl_->memory, state.plan, static_cast<const std::byte*>(y.data)});
   state.finish();
+}
+
+const afdlink_plan& Ffn::plan(Batch& batch) {
+  const Batch::State& state = unanswered(batch, true);
+  if (!state.planned) throw InvalidArgument("only a routed batch that was received for its plan has one");
+  return state.plan.plan;
+}
+
+void Ffn::commit(Stream stream, Batch& batch) {
+  plan(batch);
+  impl_->context.device().launch(stream, Reduce{impl_->memory, batch.state_->plan, nullptr});
+  batch.state_->finish();
 }
 
 void Ffn::respond(Stream stream, Batch& batch, std::span<const RankTensors> replies) {
@@ -379,8 +416,9 @@ void Ffn::check() {
 }
 
 int64_t Ffn::index_size() const {
-  return static_cast<int64_t>(
-      BatchIndex{nullptr, impl_->desks[0].device.experts, static_cast<uint32_t>(impl_->rank.peers())}.size());
+  return static_cast<int64_t>(BatchIndex{nullptr, static_cast<uint32_t>(impl_->rank.local_experts()),
+                                         static_cast<uint32_t>(impl_->rank.peers())}
+                                  .size());
 }
 
 std::vector<OpenRequest> Ffn::pending() const { return impl_->inbox.pending(); }

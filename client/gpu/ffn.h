@@ -13,16 +13,20 @@ struct Lockstep {
   // through the layers so falls in with a sender that has restarted. By default it serves the oldest request's layer.
   std::optional<int> layer;
   std::optional<int> max_tokens;  // Of one sender. By default the group's.
+  Layout layout = Layout::kContiguous;
   int align = 1;
+  bool column_major_scales = false;
   TimeLimit timeout;
 };
 
-// Where a batch goes: `tokens` and `scales` if it is routed, and `tensors` if it is dense.
+// Where a batch goes.
 struct Destination {
-  // With room for the most rows that it can have. Rows past the last expert's padding are left as they were.
-  std::optional<MutableTensor> tokens;
-  std::optional<MutableTensor> scales;
-  // An entry for each sender that may be in it. Those of a sender that is not are zeroed.
+  // Of a routed one, with room for the most rows that it can have. Rows that are not in use are left as they were,
+  // except that their m_indices and topk_ids are -1.
+  std::optional<RowTensors> rows;
+  // To use the batch's plan: int32 [rows, 2], for its sources.
+  std::optional<MutableTensor> sources;
+  // Of a dense one: an entry for each sender that may be in it. Those of a sender that is not are zeroed.
   std::span<const RankOutputs> tensors;
   // int64: offsets[local experts], counts[local experts], live[attention ranks], and the layer. `live` is one for the
   // senders in the batch. A dense batch sets only the last two.
@@ -38,12 +42,13 @@ class Batch {
   ~Batch();
 
   bool routed() const;
-  int64_t rows() const;  // The most that it can have, which `y` must have.
+  const RowShapes& shapes() const;  // With the most rows that it can have, which `y` must have too.
+  int64_t rows() const { return shapes().rows(); }
 
   // ---- Only of a batch from `accept`; the index tells the same of any batch.
   int layer() const;
   std::span<const OpenRequest> requests() const;
-  std::span<const RankTensors> shapes() const;  // Of a dense one. Their `data` is not for use.
+  std::span<const RankTensors> tensors() const;  // Of a dense one. Their `data` is not for use.
 
  private:
   friend class Ffn;
@@ -67,7 +72,7 @@ class Ffn {
   const Group& group() const;
   void wait_ready(TimeLimit timeout = {});
 
-  int64_t rows(const Lockstep& options) const;  // That a routed destination needs.
+  RowShapes shapes(const Lockstep& options) const;  // That a routed destination needs.
   int64_t index_size() const;
   // The stage's previous batch can no longer be answered.
   Batch receive(Stream stream, const Lockstep& options, const Destination& destination);
@@ -83,6 +88,10 @@ class Ffn {
   void respond(Stream stream, Batch& batch, std::span<const RankTensors> replies);
   void fail(Stream stream, Batch& batch, std::string_view reason);
   std::span<const MutableTensor> reserve(Batch& batch, int sender, std::span<const Tensor> like);
+
+  // For a batch whose destination had `sources`.
+  const afdlink_plan& plan(Batch& batch);
+  void commit(Stream stream, Batch& batch);
 
   std::vector<OpenRequest> pending() const;
   void check();

@@ -17,7 +17,7 @@ std::optional<std::string> obstacle_to_gpu_direct(Device& device, const std::str
     std::vector<uint64_t> sent(kProbeBytes / sizeof(uint64_t), random_id());
     std::vector<uint64_t> arrived(sent.size());
     device.copy(stream.get(), memory.buffer.get(), sent.data(), kProbeBytes);
-    probe_server(socket, memory.descriptors.dma_buf.get());
+    probe_server(socket, memory.descriptors.dma_buf.get(), device.pci_address());
     device.copy(stream.get(), arrived.data(), memory.buffer.get() + kProbeBytes, kProbeBytes);
     if (arrived == sent) return std::nullopt;
     return "a test transfer arrived with other bytes; check the IOMMU and PCIe ACS";

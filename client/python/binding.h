@@ -83,6 +83,25 @@ inline nb::list lend(std::span<const MutableTensor> tensors, const std::shared_p
   return capsules;
 }
 
+inline nb::tuple to_tuple(const afdlink_row_format& format) {
+  return nb::make_tuple(format.value_bytes, format.scales_offset, format.scale_bytes, format.row_stride,
+                        format.reply_row_bytes);
+}
+
+// The fields of a Plan in _plan.py.
+inline nb::tuple lend_plan(const afdlink_plan& plan, const std::shared_ptr<const void>& owner,
+                           const DlpackDevice& device) {
+  static_assert(sizeof(afdlink_blocks) == 3 * sizeof(int64_t));
+  const Shape picks{plan.senders, plan.max_tokens, plan.topk};
+  const std::array<MutableTensor, 6> tensors{{{plan.blocks, kInt64, {plan.senders, 3}},
+                                              {plan.local_ids, kInt32, picks},
+                                              {plan.weights, kFloat32, picks},
+                                              {plan.token_offsets, kInt32, picks},
+                                              {plan.reply_rows, kInt32, {plan.senders, plan.max_tokens}},
+                                              {plan.sources, kInt32, {plan.rows, 2}}}};
+  return nb::make_tuple(nb::bytes(&plan, sizeof plan), to_tuple(plan.format), lend(tensors, owner, device));
+}
+
 inline nb::list to_list(std::span<const OpenRequest> requests) {
   nb::list list;
   for (const auto& [sender, stage, layer] : requests) list.append(nb::make_tuple(sender, stage, layer));

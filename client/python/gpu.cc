@@ -7,10 +7,6 @@ namespace {
 // NOLINTNEXTLINE(performance-no-int-to-ptr)
 gpu::Stream stream_at(uintptr_t address) { return reinterpret_cast<gpu::Stream>(address); }
 
-std::optional<MutableTensor> unchecked(const std::optional<Output>& array) {
-  return array ? std::optional(unchecked_tensor(*array)) : std::nullopt;
-}
-
 template <typename Array>
 auto unchecked(const std::vector<Array>& arrays) {
   std::vector<decltype(unchecked_tensor(arrays[0]))> tensors;
@@ -34,18 +30,39 @@ class ByRank {
 };
 using Outputs = std::map<int, std::vector<Output>>;
 
-// tokens, scales, dense tensors, index
-using Places = std::tuple<std::optional<Output>, std::optional<Output>, Outputs, Output>;
+// If it is routed, its RowTensors by name, and "sources"; its dense tensors; its index.
+using Places = std::tuple<std::optional<std::map<std::string, Output>>, Outputs, Output>;
 
 struct Destination {
   explicit Destination(const Places& places)
-      : dense(std::get<2>(places)),
-        value{unchecked(std::get<0>(places)), unchecked(std::get<1>(places)), dense.entries,
-              unchecked_tensor(std::get<3>(places))} {}
+      : dense(std::get<1>(places)), value{.tensors = dense.entries, .index = unchecked_tensor(std::get<2>(places))} {
+    const auto& named = std::get<0>(places);
+    if (!named) return;
+    const auto find = [&](const char* name) {
+      const auto found = named->find(name);
+      return found == named->end() ? std::nullopt : std::optional(unchecked_tensor(found->second));
+    };
+    RowTensors& rows = value.rows.emplace();
+    for (const auto& [name, member] : RowTensors::kFields) rows.*member = find(name);
+    value.sources = find("sources");
+  }
 
   ByRank<gpu::RankOutputs, Output> dense;
   gpu::Destination value;
 };
+
+// The rows, and each of RowTensors that there is, by name, as its dtype's name and its shape.
+nb::tuple describe(const RowShapes& shapes) {
+  const RowTensors like = shapes.tensors();
+  nb::dict named;
+  for (const auto& [name, member] : RowTensors::kFields) {
+    const std::optional<MutableTensor>& tensor = like.*member;
+    if (tensor)
+      named[name] = nb::make_tuple(to_string(tensor->dtype),
+                                   std::vector(tensor->shape.dims().begin(), tensor->shape.dims().end()));
+  }
+  return nb::make_tuple(shapes.rows(), named);
+}
 
 // By rank: for each tensor, an empty one of its dtype, and its shape.
 nb::dict likes_of(std::span<const RankTensors> all) {
@@ -61,14 +78,15 @@ nb::dict likes_of(std::span<const RankTensors> all) {
   return by_rank;
 }
 
-// stage, senders, layer, max_tokens, align, timeout
-using LockstepFields = std::tuple<int64_t, Ranks, std::optional<int64_t>, std::optional<int64_t>, int64_t, Limit>;
+// stage, senders, layer, max_tokens, layout, align, column_major_scales, timeout
+using LockstepFields =
+    std::tuple<int64_t, Ranks, std::optional<int64_t>, std::optional<int64_t>, std::string, int64_t, bool, Limit>;
 
 struct Lockstep {
   explicit Lockstep(const LockstepFields& fields) : senders("a rank in senders", std::get<1>(fields)) {
-    const auto& [stage, ranks, layer, max_tokens, align, timeout] = fields;
-    value = {narrow("stage", stage),           senders.span(),         narrow("layer", layer),
-             narrow("max_tokens", max_tokens), narrow("align", align), limit(timeout)};
+    const auto& [stage, ranks, layer, max_tokens, layout, align, column_major, timeout] = fields;
+    value = {narrow("stage", stage), senders.span(),         narrow("layer", layer), narrow("max_tokens", max_tokens),
+             parse_layout(layout),   narrow("align", align), column_major,           limit(timeout)};
   }
 
   RankList senders;
@@ -138,10 +156,10 @@ void bind_ffn(nb::module_& module) {
   using gpu::Ffn;
   nb::class_<Batch>(module, "GpuBatch")
       .def_prop_ro("routed", &Batch::routed)
-      .def_prop_ro("rows", &Batch::rows)
       .def_prop_ro("layer", &Batch::layer)
       .def("requests", [](const Batch& self) { return to_list(self.requests()); })
-      .def("shapes", [](const Batch& self) { return likes_of(self.shapes()); });
+      .def("shapes", [](const Batch& self) { return describe(self.shapes()); })
+      .def("tensors", [](const Batch& self) { return likes_of(self.tensors()); });
 
   bind_rank<Ffn>(module, "GpuFfn")
       .def(
@@ -153,7 +171,8 @@ void bind_ffn(nb::module_& module) {
             without_gil([&] { new (self) Ffn(group, narrow("the rank", rank), {device, memory}, options); });
           },
           "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a, "device"_a, "memory"_a)
-      .def("rows", [](const Ffn& self, const LockstepFields& fields) { return self.rows(Lockstep(fields).value); })
+      .def("shapes",
+           [](const Ffn& self, const LockstepFields& fields) { return describe(self.shapes(Lockstep(fields).value)); })
       .def(
           "receive",
           [](Ffn& self, uintptr_t stream, const LockstepFields& fields, const Places& places) {
@@ -162,21 +181,27 @@ void bind_ffn(nb::module_& module) {
           WithoutGil())
       .def(
           "accept",
-          [](Ffn& self, uintptr_t stream, std::optional<int64_t> stage, const Ranks& senders, int64_t align,
-             Limit timeout) {
+          [](Ffn& self, uintptr_t stream, std::optional<int64_t> stage, const Ranks& senders, const std::string& layout,
+             int64_t align, bool column_major, Limit timeout) {
             const RankList ranks("a rank in senders", senders);
             return self.accept(stream_at(stream), {.stage = narrow("stage", stage),
                                                    .senders = ranks.span(),
+                                                   .layout = parse_layout(layout),
                                                    .align = narrow("align", align),
+                                                   .column_major_scales = column_major,
                                                    .timeout = limit(timeout)});
           },
-          "stream"_a, "stage"_a.none(), "senders"_a.none(), "align"_a, "timeout"_a.none(), WithoutGil())
+          "stream"_a, "stage"_a.none(), "senders"_a.none(), "layout"_a, "align"_a, "column_major"_a, "timeout"_a.none(),
+          WithoutGil())
       .def(
           "read",
           [](Ffn& self, uintptr_t stream, Batch& batch, const Places& places) {
             self.read(stream_at(stream), batch, Destination(places).value);
           },
           WithoutGil())
+      .def("plan", [](Ffn& self, const std::shared_ptr<Batch>& batch,
+                      const DlpackDevice& device) { return lend_plan(self.plan(*batch), batch, device); })
+      .def("commit", [](Ffn& self, uintptr_t stream, Batch& batch) { self.commit(stream_at(stream), batch); })
       .def("put_back", &Ffn::put_back)
       .def(
           "respond_routed",

@@ -85,8 +85,9 @@ void bind_group(nb::module_& module) {
              check_range("the FFN rank", rank, 0, self.ffn_ranks - 1);
              return self.moe ? self.moe->placement[rank] : std::vector<int>();
            })
-      .def("capacity", [](const Group& self, int64_t rank, int64_t align) {
-        return capacity(self, narrow("the FFN rank", rank), narrow("align", align));
+      .def("row_format", [](const Group& self) { return to_tuple(routed_layout(self).row_format()); })
+      .def("capacity", [](const Group& self, int64_t rank, int64_t align, const std::string& layout) {
+        return capacity(self, narrow("the FFN rank", rank), narrow("align", align), parse_layout(layout));
       });
 }
 
@@ -150,12 +151,63 @@ nb::tuple gather(Batch& self, const std::optional<Output>& tokens_out, const std
   const auto place = [](const Tensor& like, const std::optional<Output>& out) {
     return out ? Kept{tensor_of(*out)} : allocate(like.dtype, like.shape);
   };
-  const Kept tokens = place(self.tokens(), tokens_out);
+  const RowTensors like = self.shapes().tensors();
+  const Kept tokens = place(like.tokens.value_or(MutableTensor{}), tokens_out);
   std::optional<Kept> scales;
-  if (self.scales() || scales_out) scales = place(self.scales().value_or(MutableTensor{}), scales_out);
+  if (like.scales || scales_out) scales = place(like.scales.value_or(MutableTensor{}), scales_out);
   without_gil([&] { self.gather(tokens.tensor, scales ? std::optional(scales->tensor) : std::nullopt); });
   return nb::make_tuple(tokens_out ? nb::none() : to_capsule(tokens),
                         scales && !scales_out ? to_capsule(*scales) : nb::none());
+}
+
+// The same for what `receive` has gathered into the batch's own memory.
+nb::tuple gathered(const std::shared_ptr<Batch>& self) {
+  const std::optional<MutableTensor> scales = self->scales();
+  return nb::make_tuple(to_capsule({self->tokens(), self}), scales ? to_capsule({*scales, self}) : nb::none());
+}
+
+// One of the small tensors, or None if the layout has no such.
+template <auto Member>
+nb::object gather_map(Batch& self) {
+  const std::optional<MutableTensor> like = self.shapes().tensors().*Member;
+  if (!like) return nb::none();
+  Kept kept = allocate(like->dtype, like->shape);
+  RowTensors targets;
+  targets.*Member = kept.tensor;
+  self.gather(targets);
+  return to_capsule(std::move(kept));
+}
+
+nb::tuple allocate_offsets(const Input& array, int64_t experts, const std::string& layout_name, int64_t align) {
+  const Tensor ids = tensor_of(array);
+  if (ids.dtype != kInt32 || ids.shape.size() != 3)
+    throw InvalidArgument("local_ids must be int32 [senders, tokens, topk]");
+  check_range("experts", experts, 0, kMaxExperts);
+  check_range("senders", ids.shape[0], 0, kMaxAttentionRanks);
+  check_range("tokens", ids.shape[1], 0, kMaxTokens);
+  const Layout layout = parse_layout(layout_name);
+  const uint64_t room =
+      arrangement_of(layout, narrow("align", align)).capacity(ids.shape[0] * ids.shape[1], ids.shape[2], experts);
+  check_range("the rows of a batch", static_cast<int64_t>(room), 0, INT32_MAX);
+  std::array results{allocate(kInt32, ids.shape), allocate(kInt32, {static_cast<int64_t>(room), 2}),
+                     allocate(kInt64, {experts}), allocate(kInt64, {experts})};
+  std::vector<afdlink_blocks> blocks(ids.shape[0], {.tokens = static_cast<int32_t>(ids.shape[1])});
+  std::vector<int32_t> reply_rows(ids.shape[0] * ids.shape[1]);
+  afdlink_plan plan{.senders = static_cast<int32_t>(ids.shape[0]),
+                    .max_tokens = static_cast<int32_t>(ids.shape[1]),
+                    .topk = narrow("topk", ids.shape[2]),
+                    .experts = static_cast<int32_t>(experts),
+                    .blocks = blocks.data(),
+                    .local_ids = static_cast<int32_t*>(const_cast<void*>(ids.data)),
+                    .token_offsets = static_cast<int32_t*>(results[0].tensor.data),
+                    .reply_rows = reply_rows.data(),
+                    .sources = static_cast<afdlink_source*>(results[1].tensor.data),
+                    .offsets = static_cast<int64_t*>(results[2].tensor.data),
+                    .counts = static_cast<int64_t*>(results[3].tensor.data)};
+  std::fill_n(plan.sources, room, afdlink_source{-1, -1});
+  afdlink::allocate_offsets(plan, layout, static_cast<int>(align));
+  results[1].tensor.shape = {plan.rows, 2};
+  return nb::make_tuple(to_capsule(results[0]), to_capsule(results[1]), to_capsule(results[2]), to_capsule(results[3]));
 }
 
 template <typename Integer>
@@ -174,6 +226,10 @@ void bind_batch(nb::module_& module) {
       .def("experts", [](const Batch& self) { return integers(self.experts()); })
       .def("offsets", [](const Batch& self) { return integers(self.offsets()); })
       .def("counts", [](const Batch& self) { return integers(self.counts()); })
+      .def("gathered", gathered)
+      .def("m_indices", gather_map<&RowTensors::m_indices>)
+      .def("topk_ids", gather_map<&RowTensors::topk_ids>)
+      .def("topk_weights", gather_map<&RowTensors::topk_weights>)
       .def("gather", gather, "tokens"_a.noconvert().none(), "scales"_a.noconvert().none())
       .def(
           "tensors",
@@ -203,20 +259,27 @@ void bind_ffn(nb::module_& module) {
           "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a)
       .def(
           "receive",
-          [](Ffn& self, std::optional<int64_t> stage, const Ranks& senders, int64_t align, Limit timeout) {
+          [](Ffn& self, std::optional<int64_t> stage, const Ranks& senders, const std::string& layout, int64_t align,
+             bool column_major, bool gather, Limit timeout) {
             const RankList ranks("a rank in senders", senders);
             return self.receive({.stage = narrow("stage", stage),
                                  .senders = ranks.span(),
+                                 .layout = parse_layout(layout),
                                  .align = narrow("align", align),
-                                 .gather = false,
+                                 .column_major_scales = column_major,
+                                 .gather = gather,
                                  .timeout = limit(timeout)});
           },
-          "stage"_a.none(), "senders"_a.none(), "align"_a, "timeout"_a.none(), WithoutGil())
+          "stage"_a.none(), "senders"_a.none(), "layout"_a, "align"_a, "column_major"_a, "gather"_a, "timeout"_a.none(),
+          WithoutGil())
       .def(
           "respond_routed", [](Ffn& self, Batch& batch, const Input& y) { self.respond(batch, tensor_of(y)); },
           WithoutGil())
       .def("respond_dense", respond_dense, WithoutGil())
       .def("fail", [](Ffn& self, Batch& batch, const std::string& reason) { self.fail(batch, reason); })
+      .def("plan",
+           [](Ffn& self, const std::shared_ptr<Batch>& batch) { return lend_plan(self.plan(*batch), batch, kCpu); })
+      .def("commit", &Ffn::commit)
       .def("put_back", &Ffn::put_back)
       .def("reserve",
            [](Ffn& self, const std::shared_ptr<Batch>& batch, int64_t sender, const Likes& likes) {
@@ -237,4 +300,5 @@ NB_MODULE(_native, module) {
   bind_batch(module);
   bind_ffn(module);
   bind_gpu(module);
+  module.def("allocate_offsets", afdlink::python::allocate_offsets);
 }

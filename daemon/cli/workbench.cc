@@ -24,13 +24,12 @@ void Workbench::overwrite(const MutableTensor& target, const Tensor& host) const
   device_->copy(stream(), target.data, host.data, byte_size(host.dtype, host.shape).value_or(0));
 }
 
-gpu::Destination Workbench::destination(const gpu::Ffn& ffn, int64_t rows) {
-  const RoutedLayout layout = routed_layout(ffn.group());
-  gpu::Destination destination{
-      .tokens = zeros(layout.quantised() ? kFp8E4m3 : dtype_of(layout.dtype), {rows, ffn.group().hidden}),
-      .index = zeros(kInt64, {ffn.index_size()})};
-  if (layout.quantised()) destination.scales = zeros(kFloat32, {rows, static_cast<int64_t>(layout.scale_count())});
-  return destination;
+gpu::Destination Workbench::destination(const gpu::Ffn& ffn, const RowShapes& shapes) {
+  RowTensors rows = shapes.tensors();
+  for (const auto& [name, member] : RowTensors::kFields) {
+    if (std::optional<MutableTensor>& tensor = rows.*member) tensor = zeros(tensor->dtype, tensor->shape);
+  }
+  return {.rows = rows, .index = zeros(kInt64, {ffn.index_size()})};
 }
 
 int64_t Workbench::run_experts(const gpu::Ffn& ffn, int rank, const gpu::Destination& destination,
@@ -40,8 +39,9 @@ int64_t Workbench::run_experts(const gpu::Ffn& ffn, int rank, const gpu::Destina
   const auto offsets = std::span(index).first(experts.size());
   const auto counts = std::span(index).subspan(experts.size(), experts.size());
   const int64_t rows = experts.empty() ? 0 : offsets.back() + counts.back();
-  const auto tokens = download(first_rows(destination.tokens.value(), rows));
-  const auto scales = destination.scales ? download(first_rows(*destination.scales, rows)) : std::vector<std::byte>();
+  const auto tokens = download(first_rows(destination.rows->tokens.value(), rows));
+  const auto scales =
+      destination.rows->scales ? download(first_rows(*destination.rows->scales, rows)) : std::vector<std::byte>();
   const ExpertRows batch{static_cast<int>(index.back()), rows, experts, offsets, counts, tokens.data(), scales.data()};
   overwrite(y, workload::run_experts(ffn.group(), batch, outputs_));
   return std::reduce(counts.begin(), counts.end());
@@ -51,8 +51,8 @@ void serve_on_gpu(const Group& group, int rank, const gpu::DeviceOptions& device
                   const std::function<void(int64_t, Nanos)>& report) {
   Workbench bench(device.device);
   gpu::Ffn ffn(group, rank, device, {{.socket = socket}});
-  const gpu::Destination destination = bench.destination(ffn, ffn.rows({}));
-  const MutableTensor y = bench.zeros(dtype_of(group.dtype), {ffn.rows({}), group.hidden});
+  const gpu::Destination destination = bench.destination(ffn, ffn.shapes({}));
+  const MutableTensor y = bench.zeros(dtype_of(group.dtype), ffn.shapes({}).outputs());
   while (true) {
     gpu::Batch batch = ffn.accept(bench.stream());
     ffn.read(bench.stream(), batch, destination);

@@ -27,8 +27,7 @@ class Workbench {
     return values;
   }
 
-  // For routed batches of up to `rows` rows.
-  gpu::Destination destination(const gpu::Ffn& ffn, int64_t rows);
+  gpu::Destination destination(const gpu::Ffn& ffn, const RowShapes& shapes);
   // Runs the built-in experts on what `destination` holds, and puts their outputs in the first rows of `y`. Returns
   // how many rows that was, without padding.
   int64_t run_experts(const gpu::Ffn& ffn, int rank, const gpu::Destination& destination, const MutableTensor& y);

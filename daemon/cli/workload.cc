@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numbers>
 #include <random>
 
 #include "afdlink/kernels/reference.h"
@@ -12,8 +13,42 @@ namespace {
 
 namespace reference = kernels::reference;
 
-// A gated expert of rank one: it scales and shifts its input by what a SiLU gate makes of the first few values.
-void apply_expert(int expert, int layer, Float dtype, std::span<const float> input, std::byte* output) {
+float silu(float x) { return x / (1 + std::exp(-x)); }
+float gelu(float x) { return x * (1 + std::erf(x / std::numbers::sqrt2_v<float>)) / 2; }
+float gelu_tanh(float x) {
+  return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x))) / 2;
+}
+float relu2(float x) { return x > 0 ? x * x : 0; }
+
+template <auto Function>
+float gated(float gate, float up) {
+  return Function(gate) * up;
+}
+template <auto Function>
+float plain(float gate, float /*up*/) {
+  return Function(gate);
+}
+
+float swigluoai(float gate, float up) {
+  constexpr float kLimit = 7, kAlpha = 1.702F;
+  gate = std::min(gate, kLimit);
+  return gate / (1 + std::exp(-kAlpha * gate)) * (std::clamp(up, -kLimit, kLimit) + 1);
+}
+
+constexpr auto kActivations =
+    std::to_array<std::pair<std::string_view, Activation>>({{"silu", gated<silu>},
+                                                            {"gelu", gated<gelu>},
+                                                            {"gelu_tanh", gated<gelu_tanh>},
+                                                            {"relu2", gated<relu2>},
+                                                            {"silu_no_mul", plain<silu>},
+                                                            {"gelu_no_mul", plain<gelu>},
+                                                            {"gelu_tanh_no_mul", plain<gelu_tanh>},
+                                                            {"relu2_no_mul", plain<relu2>},
+                                                            {"swigluoai", swigluoai}});
+
+// An expert of rank one: it scales and shifts its input by what its activation makes of the first few values.
+void apply_expert(Activation activation, int expert, int layer, Float dtype, std::span<const float> input,
+                  std::byte* output) {
   std::minstd_rand parameters(1 + static_cast<uint32_t>(expert) * 1009 + static_cast<uint32_t>(layer) * 7919);
   const auto next = [&] { return static_cast<float>(parameters() % 2001) / 1000 - 1; };
   float gate = 0;
@@ -22,7 +57,7 @@ void apply_expert(int expert, int layer, Float dtype, std::span<const float> inp
     gate += next() * value;
     up += next() * value;
   }
-  const float gain = 1 + std::tanh(gate / (1 + std::exp(-gate)) * up) / 4;
+  const float gain = 1 + std::tanh(activation(gate, up)) / 4;
   const float shift = next() / 16;
   kernels::with_float(dtype, [&]<Float Type>() {
     const float* const values = input.data();
@@ -50,6 +85,16 @@ Assignment assign(const Tokens& tokens, int64_t token, int sender, const std::ve
 }
 
 }  // namespace
+
+Activation activation_of(const Group& group) {
+  const std::string& name = group.moe.value().activation;
+  std::string names;
+  for (const auto& [known, activation] : kActivations) {
+    if (known == name) return activation;
+    names += (names.empty() ? "" : ", ") + std::string(known);
+  }
+  throw InvalidArgument("the built-in experts have no activation '{}'; choose from {}", name, names);
+}
 
 Tokens::Tokens(const Group& group, int64_t token_count, uint64_t seed)
     : count(token_count),
@@ -84,6 +129,7 @@ void Tokens::reroute(uint64_t seed) {
 
 Tensor run_experts(const Group& group, const ExpertRows& batch, std::vector<std::byte>& storage) {
   const RoutedLayout layout = routed_layout(group);
+  const Activation activation = activation_of(group);
   storage.resize(std::max(storage.size(), layout.reply_bytes(batch.rows)));
   const auto* tokens = static_cast<const uint8_t*>(batch.tokens);
   const auto* scales = static_cast<const float*>(batch.scales);
@@ -95,7 +141,8 @@ Tensor run_experts(const Group& group, const ExpertRows& batch, std::vector<std:
       } else {
         reference::widen(layout.dtype, tokens + row * layout.value_bytes(), input);
       }
-      apply_expert(batch.experts[local], batch.layer, layout.dtype, input, &storage[layout.reply_bytes(row)]);
+      apply_expert(activation, batch.experts[local], batch.layer, layout.dtype, input,
+                   &storage[layout.reply_bytes(row)]);
     }
   }
   return {storage.data(), dtype_of(layout.dtype), {batch.rows, group.hidden}};
@@ -114,6 +161,7 @@ Tensor run_experts(const Group& group, const Batch& batch, std::vector<std::byte
 
 std::vector<std::byte> expected_result(const Group& group, int attention_rank, int layer, const Tokens& tokens) {
   const RoutedLayout layout = routed_layout(group);
+  const Activation activation = activation_of(group);
   std::vector<std::vector<int>> holders(tokens.experts);
   for (int ffn = 0; group.moe && ffn < group.ffn_ranks; ++ffn) {
     for (const int id : group.moe->placement[ffn]) holders[id].push_back(ffn);
@@ -134,7 +182,7 @@ std::vector<std::byte> expected_result(const Group& group, int attention_rank, i
     for (const auto& [ffn, picks] : assignment) {
       std::ranges::fill(reply, 0);
       for (const auto& [expert, weight] : picks) {
-        apply_expert(expert, layer, layout.dtype, input, row.data());
+        apply_expert(activation, expert, layer, layout.dtype, input, row.data());
         reference::accumulate(layout.dtype, row.data(), weight, reply);
       }
       reference::narrow(layout.dtype, reply, row.data());

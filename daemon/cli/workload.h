@@ -29,6 +29,10 @@ struct Tokens {
   std::vector<float> weights;
 };
 
+// The group's activation. Throws InvalidArgument, naming those that there are, if the built-in experts lack it.
+using Activation = float (*)(float gate, float up);
+Activation activation_of(const Group& group);
+
 // A routed batch, in host memory.
 struct ExpertRows {
   int layer;

@@ -81,6 +81,10 @@ void Server::handle(Session& session, const Message& message, std::vector<Fd>& d
 }
 
 void Server::attach(Session& session, Claim claim, std::vector<Fd>& descriptors) {
+  if (claim.for_user.value_or(session.user) != session.user && !session.rank) {
+    if (!is_operator(session.user)) throw Unavailable("only the server's own user may attach a rank for another");
+    session.user = claim.for_user.value_or(0);
+  }
   // Peers find a rank's memory by its incarnation, so nobody may borrow one.
   const auto same = [&](const auto& known) {
     return known.rank && known.rank->claim().incarnation == claim.incarnation;

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 #include "afdlink/kernels/cpu/rows.h"
 #include "afdlink/kernels/numbers.h"
@@ -18,13 +19,68 @@ float weight_at(const Routing& routing, uint64_t index) {
   return with_float(routing.weight_type, [&]<Float Type>() { return load<Type>(routing.weights, index); });
 }
 
-void fill_padding(const RoutedLayout& layout, const Rows& rows, std::byte* tokens, float* scales) {
-  for (size_t expert = 0; expert < rows.offsets.size(); ++expert) {
-    const uint64_t first = rows.offsets[expert] + rows.counts[expert];
-    const uint64_t end = expert + 1 < rows.offsets.size() ? rows.offsets[expert + 1] : rows.total;
-    if (first == end) continue;
-    std::memset(tokens + first * layout.value_bytes(), 0, (end - first) * layout.value_bytes());
-    std::fill(scales + first * layout.scale_count(), scales + end * layout.scale_count(), 1.0F);
+// Calls `visit(first row, rows, padded rows, expert)` for each expert, or in the tokens layout once.
+void for_each_run(const afdlink_plan& plan, const Arrangement& arrangement, const auto& visit) {
+  if (arrangement.layout == Layout::kTokens) {
+    int64_t rows = 0;
+    for (int32_t sender = 0; sender < plan.senders; ++sender) rows += plan.blocks[sender].reply_rows;
+    return visit(0, rows, plan.rows, -1);
+  }
+  for (int32_t expert = 0; expert < plan.experts; ++expert) {
+    const int64_t rows = plan.counts[expert];
+    if (rows != 0) visit(plan.offsets[expert], rows, static_cast<int64_t>(arrangement.padded(rows)), expert);
+  }
+}
+
+// Each row is read once, and written to each of its experts while it is in the nearest cache.
+void gather_rows(const afdlink_plan& plan, Layout layout, std::byte* tokens, std::byte* scales) {
+  const afdlink_row_format format = plan.format;
+  const int64_t rows = layout == Layout::kMasked ? std::reduce(plan.counts, plan.counts + plan.experts) : plan.rows;
+  const bool streaming = rows * format.value_bytes >= kStreamingBytes;
+  for (int32_t sender = 0; sender < plan.senders; ++sender) {
+    for (int32_t token = 0; token < plan.blocks[sender].tokens; ++token) {
+      const auto* row = reinterpret_cast<const std::byte*>(afdlink_plan_row(&plan, sender, token));
+      for (const int32_t offset :
+           std::span(plan.token_offsets + afdlink_plan_pick(&plan, sender, token, 0), plan.topk)) {
+        if (offset < 0) continue;
+        if (tokens != nullptr && streaming) stream_row(row, format.value_bytes, tokens + offset * format.value_bytes);
+        if (tokens != nullptr && !streaming) std::memcpy(tokens + offset * format.value_bytes, row, format.value_bytes);
+        if (scales != nullptr)
+          std::memcpy(scales + offset * format.scale_bytes, row + format.scales_offset, format.scale_bytes);
+        if (layout == Layout::kTokens) break;
+      }
+    }
+  }
+  if (streaming) finish_streaming();
+}
+
+// A few rows at a time, so that it writes whole cache lines.
+void transpose_scales(const afdlink_plan& plan, const RowTargets& targets, uint32_t unit, int64_t first, int64_t end) {
+  constexpr int64_t kRows = kCacheLine / sizeof(uint32_t);
+  const uint64_t words = plan.format.scale_bytes / sizeof(uint32_t);
+  for (; first < end; first += kRows) {
+    const int64_t rows = std::min(kRows, end - first);
+    std::array<const uint32_t*, kRows> sources;
+    for (int64_t i = 0; i < rows; ++i) {
+      const auto [sender, token] = plan.sources[first + i];
+      sources[i] =
+          sender < 0
+              ? nullptr
+              : reinterpret_cast<const uint32_t*>(afdlink_plan_row(&plan, sender, token) + plan.format.scales_offset);
+    }
+    uint32_t* column = reinterpret_cast<uint32_t*>(targets.scales) + targets.first_scale_word(first, words);
+    for (uint64_t word = 0; word < words; ++word, column += targets.scale_stride) {
+      for (int64_t i = 0; i < rows; ++i) column[i] = sources[i] == nullptr ? unit : sources[i][word];
+    }
+  }
+}
+
+template <typename T>
+void gather_picks(const afdlink_plan& plan, const T* picks, T padding, T* target) {
+  for (int64_t row = 0; target != nullptr && row < plan.rows; ++row, target += plan.topk) {
+    const auto [sender, token] = plan.sources[row];
+    sender < 0 ? std::fill_n(target, plan.topk, padding)
+               : std::copy_n(picks + afdlink_plan_pick(&plan, sender, token, 0), plan.topk, target);
   }
 }
 
@@ -57,99 +113,74 @@ std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routi
 }
 
 void pack(const RoutedLayout& layout, const Route* routes, std::span<const uint64_t> row_readers, const std::byte* x,
-          const float* scales, std::byte* block) {
+          const std::byte* scales, std::byte* block) {
   const uint64_t tokens = row_readers.size();
+  const afdlink_row_format format = layout.row_format();
   std::copy_n(routes, tokens * layout.topk, reinterpret_cast<Route*>(block));
   for (uint64_t token = 0; token < tokens; ++token) {
     if (row_readers[token] == 0) continue;
-    std::byte* row = block + layout.rows_offset(tokens) + token * layout.row_stride();
-    auto* row_scales = reinterpret_cast<float*>(row + layout.scales_offset());
+    std::byte* row = block + layout.rows_offset(tokens) + token * format.row_stride;
     if (layout.quantised() && scales == nullptr) {
-      quantise_row(layout.dtype, x + token * layout.plain_row_bytes(), layout.hidden, reinterpret_cast<uint8_t*>(row),
-                   row_scales);
+      quantise_row(layout, x + token * layout.plain_row_bytes(), reinterpret_cast<uint8_t*>(row),
+                   row + format.scales_offset);
     } else {
-      std::memcpy(row, x + token * layout.value_bytes(), layout.value_bytes());
-      std::copy_n(scales + token * layout.scale_count(), layout.scale_count(), row_scales);
+      std::memcpy(row, x + token * format.value_bytes, format.value_bytes);
+      std::copy_n(scales + token * format.scale_bytes, format.scale_bytes, row + format.scales_offset);
     }
   }
 }
 
-Selection::Selection(uint64_t max_tokens, uint64_t topk, uint64_t local_experts) : local_experts_(local_experts) {
-  picks_.reserve(contiguous_capacity(max_tokens, topk, local_experts, 1));
-  tokens_.reserve(max_tokens);
-}
+void permute(const RoutedLayout& layout, const afdlink_plan& plan, const Arrangement& arrangement,
+             const RowTargets& targets) {
+  const afdlink_row_format& format = plan.format;
+  const uint32_t unit = layout.format().unit_scales;
+  const bool transposes = targets.scales != nullptr && targets.scale_stride != 0;
+  std::byte* const scales = transposes ? nullptr : targets.scales;
+  if (targets.tokens != nullptr || scales != nullptr) gather_rows(plan, arrangement.layout, targets.tokens, scales);
+  gather_picks(plan, plan.local_ids, -1, targets.topk_ids);
+  gather_picks(plan, plan.weights, 0.0F, targets.topk_weights);
+  const bool masked = arrangement.layout == Layout::kMasked;
+  if (transposes && !masked) transpose_scales(plan, targets, unit, 0, plan.rows);
+  if (arrangement.align == 1 && targets.m_indices == nullptr && !(transposes && masked)) return;
 
-bool Selection::read(const RoutedLayout& layout, const std::byte* block, uint64_t tokens, int ffn_rank) {
-  picks_.clear();
-  tokens_.clear();
-  rows_ = block + layout.rows_offset(tokens);
-  // Volatile, so that each route is loaded exactly once.
-  const auto* routes = reinterpret_cast<const volatile uint64_t*>(block);
-  for (uint32_t token = 0; token < tokens; ++token) {
-    uint32_t picks = 0;
-    for (uint64_t k = 0; k < layout.topk; ++k) {
-      const auto route = std::bit_cast<Route>(uint64_t{*routes++});
-      if (route.ffn_rank != ffn_rank) continue;
-      if (route.local_expert >= local_experts_ || ++picks > local_experts_) return false;
-      picks_.push_back({route.local_expert, route.weight, 0});
+  for_each_run(plan, arrangement, [&](int64_t first, int64_t rows, int64_t padded, int32_t expert) {
+    if (transposes && masked) transpose_scales(plan, targets, unit, first, first + padded);
+    if (targets.m_indices != nullptr)
+      std::fill_n(std::fill_n(targets.m_indices + first, rows, expert), padded - rows, -1);
+    if (targets.tokens != nullptr)
+      std::memset(targets.tokens + (first + rows) * format.value_bytes, 0, (padded - rows) * format.value_bytes);
+    // Every row's scales start at the unit's first byte: they are whole floats, or all of its bytes are the same.
+    for (uint64_t at = (first + rows) * format.scale_bytes;
+         scales != nullptr && at < (first + padded) * format.scale_bytes; ++at) {
+      scales[at] = static_cast<std::byte>(unit >> at % 4 * 8);
     }
-    if (picks != 0) tokens_.push_back({token, picks});
-  }
-  return true;
+  });
 }
 
-void assign_rows(std::span<Selection* const> selections, uint64_t align, Rows& rows) {
-  std::ranges::fill(rows.counts, 0);
-  for (Selection* selection : selections) {
-    for (Selection::Pick& pick : selection->picks()) pick.row = rows.counts[pick.local_expert]++;
-  }
-  uint64_t total = 0;
-  for (size_t expert = 0; expert < rows.counts.size(); ++expert) {
-    rows.offsets[expert] = static_cast<int64_t>(total);
-    const uint64_t count = rows.counts[expert];
-    total += align == 1 ? count : (count + align - 1) / align * align;
-  }
-  rows.total = total;
-  for (Selection* selection : selections) {
-    for (Selection::Pick& pick : selection->picks()) pick.row += rows.offsets[pick.local_expert];
-  }
-}
-
-void permute(const RoutedLayout& layout, std::span<Selection* const> selections, const Rows& rows, std::byte* tokens,
-             float* scales) {
-  const bool streaming = rows.total * layout.value_bytes() >= kStreamingBytes;
-  for (const Selection* selection : selections) {
-    const Selection::Pick* picks = selection->picks().data();
-    for (const Selection::Token& token : selection->tokens()) {
-      const std::byte* row = selection->rows() + token.index * layout.row_stride();
-      for (const Selection::Pick& pick : std::span(picks, token.picks)) {
-        std::byte* target = tokens + pick.row * layout.value_bytes();
-        if (streaming) {
-          stream_row(row, layout.value_bytes(), target);
-        } else {
-          std::memcpy(target, row, layout.value_bytes());
-        }
-        std::copy_n(reinterpret_cast<const float*>(row + layout.scales_offset()), layout.scale_count(),
-                    scales + pick.row * layout.scale_count());
-      }
-      picks += token.picks;
+void reduce(const RoutedLayout& layout, const afdlink_plan& plan, Layout rows, int sender, const std::byte* y) {
+  const uint64_t bytes = layout.plain_row_bytes();
+  const int32_t tokens = plan.blocks[sender].tokens;
+  // A token's terms, whose rows the token before it prefetches.
+  const auto list_terms = [&](int32_t token, std::array<Term, kMaxTopk>& terms) {
+    size_t count = 0;
+    for (int64_t pick = afdlink_plan_pick(&plan, sender, token, 0), end = pick + plan.topk; pick < end; ++pick) {
+      if (const int32_t offset = plan.token_offsets[pick]; offset >= 0)
+        terms[count++] = {y + offset * bytes, plan.weights[pick]};
     }
-  }
-  if (streaming) finish_streaming();
-  fill_padding(layout, rows, tokens, scales);
-}
-
-void reduce(const RoutedLayout& layout, const Selection& selection, const std::byte* y, std::byte* block) {
-  std::array<Term, kMaxTopk> terms;
-  const auto row_of = [&](const Selection::Pick& pick) { return y + pick.row * layout.plain_row_bytes(); };
-  std::span<const Selection::Pick> picks = selection.picks();
-  for (const Selection::Token& token : selection.tokens()) {
-    for (size_t k = 0; k < token.picks; ++k) {
-      terms[k] = {row_of(picks[k]), picks[k].weight, row_of(picks[std::min(k + token.picks, picks.size() - 1)])};
-    }
-    picks = picks.subspan(token.picks);
-    sum_rows(layout.dtype, 0.0F, std::span(terms).first(token.picks), layout.hidden, block);
-    block += layout.plain_row_bytes();
+    return std::span(terms).first(count);
+  };
+  std::array<std::array<Term, kMaxTopk>, 2> storage;
+  std::span<Term> terms;
+  std::byte* reply = nullptr;
+  for (int32_t token = 0, turn = 0; token <= tokens; ++token) {
+    const std::span<Term> next = token < tokens ? list_terms(token, storage[turn]) : terms;
+    if (next.empty()) continue;
+    for (size_t k = 0; k < terms.size(); ++k) terms[k].next_row = next[std::min(k, next.size() - 1)].row;
+    if (!terms.empty() && rows == Layout::kTokens) std::memcpy(reply, terms[0].row, bytes);
+    if (!terms.empty() && rows != Layout::kTokens) sum_rows(layout.dtype, 0.0F, terms, layout.hidden, reply);
+    terms = next;
+    turn = 1 - turn;
+    reply = reinterpret_cast<std::byte*>(afdlink_plan_reply(&plan, sender, token));
   }
 }
 

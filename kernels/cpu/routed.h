@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "afdlink/kernels/routing.h"
 
@@ -27,57 +26,16 @@ std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routi
 
 // Writes a request. With `scales`, `x` is quantised already.
 void pack(const RoutedLayout& layout, const Route* routes, std::span<const uint64_t> row_readers, const std::byte* x,
-          const float* scales, std::byte* block);
+          const std::byte* scales, std::byte* block);
 
 // ---- permute and reduce (FFN)
 
-// What one request asks of one FFN rank. It is a private, checked copy: the sender may rewrite its block at any time.
-class Selection {
- public:
-  struct Pick {
-    uint32_t local_expert;
-    float weight;
-    uint64_t row;  // The token offset: its row in the batch.
-  };
-  struct Token {
-    uint32_t index;
-    uint32_t picks;
-  };
+// Gathers the rows of a plan. Padding rows are zeros with scales of one.
+void permute(const RoutedLayout& layout, const afdlink_plan& plan, const Arrangement& arrangement,
+             const RowTargets& targets);
 
-  Selection(uint64_t max_tokens, uint64_t topk, uint64_t local_experts);
-
-  // Returns false if the routes are not valid, as in a torn request. `tokens` is at most `max_tokens`.
-  bool read(const RoutedLayout& layout, const std::byte* block, uint64_t tokens, int ffn_rank);
-
-  std::span<Pick> picks() { return picks_; }  // By token, then k.
-  std::span<const Pick> picks() const { return picks_; }
-  std::span<const Token> tokens() const { return tokens_; }  // Those with a pick; each has a row in the reply.
-  const std::byte* rows() const { return rows_; }
-
- private:
-  uint64_t local_experts_;
-  std::vector<Pick> picks_;
-  std::vector<Token> tokens_;
-  const std::byte* rows_ = nullptr;
-};
-
-// A batch in the contiguous layout. `offsets` and `counts` have an entry per local expert.
-struct Rows {
-  std::span<int64_t> offsets;
-  std::span<int64_t> counts;
-  uint64_t total = 0;  // With padding.
-};
-
-// Gives each pick its row: by local expert, then in the order of `selections`, then by token. Each expert starts at a
-// multiple of `align`, and so does the end.
-void assign_rows(std::span<Selection* const> selections, uint64_t align, Rows& rows);
-
-// Gathers the rows. Padding rows are zeros with scales of one.
-void permute(const RoutedLayout& layout, std::span<Selection* const> selections, const Rows& rows, std::byte* tokens,
-             float* scales);
-
-// Writes one request's reply from the experts' outputs `y`, which has a row per row of the batch.
-void reduce(const RoutedLayout& layout, const Selection& selection, const std::byte* y, std::byte* block);
+// Writes one sender's reply from the experts' outputs `y`, which has a row per row of the batch.
+void reduce(const RoutedLayout& layout, const afdlink_plan& plan, Layout rows, int sender, const std::byte* y);
 
 // ---- combine (attention)
 

@@ -33,12 +33,12 @@ HWY_INLINE void copy_out(void* target, const void* source, size_t bytes) {
 
 // As integers, the magnitudes of infinities and NaNs are the largest.
 template <Float Type>
-HWY_INLINE uint32_t largest_magnitude(const std::byte* group) {
+HWY_INLINE uint32_t largest_magnitude(const std::byte* group, uint64_t count = kScaleGroup) {
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (Type == Float::kBfloat16) {
     const hn::Repartition<int16_t, decltype(kF32)> i16;
     auto halves = hn::Zero(i16);
-    for (size_t i = 0; i < kScaleGroup; i += pair_values()) {
+    for (size_t i = 0; i < count; i += pair_values()) {
       halves =
           hn::Max(halves, hn::And(hn::LoadU(i16, reinterpret_cast<const int16_t*>(group) + i), hn::Set(i16, 0x7fff)));
     }
@@ -47,7 +47,7 @@ HWY_INLINE uint32_t largest_magnitude(const std::byte* group) {
   }
 #endif
   auto largest = hn::Zero(kI32);
-  for (size_t i = 0; i < kScaleGroup; i += pair_values()) {
+  for (size_t i = 0; i < count; i += pair_values()) {
     const Pair values = load_pair<Type>(group + i * size_of(Type));
     largest =
         hn::Max(largest, hn::Max(hn::BitCast(kI32, hn::Abs(values.first)), hn::BitCast(kI32, hn::Abs(values.second))));
@@ -55,51 +55,81 @@ HWY_INLINE uint32_t largest_magnitude(const std::byte* group) {
   return hn::GetLane(hn::MaxOfLanes(kI32, largest));
 }
 
+template <Float Type, Wire Format>
+HWY_INLINE void quantise_group(const std::byte* group, const Scaling& scaling, uint8_t* codes) {
+  if (HWY_UNLIKELY(!scaling.finite)) {
+    std::fill_n(codes, kScaleGroup, nan_code(Format));
+    return;
+  }
+  for (size_t at = 0; at < kScaleGroup; at += 2 * pair_values()) {
+    quantise_two_pairs<Type, Format>(group + at * size_of(Type), hn::Set(kF32, scaling.factor), codes + at);
+  }
+}
+
 // All the factors come first: finding one is a long chain that would stall the conversion behind it.
-template <Float Type>
-void quantise_groups(const std::byte* HWY_RESTRICT row, uint64_t groups, uint8_t* HWY_RESTRICT values, float* scales) {
+template <Float Type, Wire Format>
+void quantise_groups(const std::byte* HWY_RESTRICT row, uint64_t groups, uint8_t* HWY_RESTRICT values,
+                     std::byte* scales, uint32_t row_largest) {
   constexpr uint64_t kGroupBytes = kScaleGroup * size_of(Type);
-  std::array<float, 8> factors;
-  for (uint64_t first = 0; first < groups; first += factors.size()) {
-    const uint64_t count = std::min<uint64_t>(factors.size(), groups - first);
-    for (uint64_t i = 0; i < count; ++i) {
-      const uint32_t largest = largest_magnitude<Type>(row + (first + i) * kGroupBytes);
-      const Fp8Scale scale(float_of(largest));
-      factors[i] = largest < kInfinityBits ? scale.factor : 0;
-      scales[first + i] = largest < kInfinityBits ? scale.scale : float_of(kNanBits);
+  constexpr uint64_t kAtOnce = 8;
+  constexpr WireFormat kFormat = format_of(Format);
+  std::array<Scaling, kAtOnce> scalings;
+  if constexpr (kFormat.scale_group == 0) scalings.fill({Format, row_largest});
+  for (uint64_t first = 0; first < groups; first += kAtOnce) {
+    const uint64_t count = std::min(kAtOnce, groups - first);
+    for (uint64_t i = 0; i < count && kFormat.scale_group != 0; ++i) {
+      scalings[i] = {Format, largest_magnitude<Type>(row + (first + i) * kGroupBytes)};
+      std::memcpy(scales + (first + i) * kFormat.scale_size, &scalings[i].stored, kFormat.scale_size);
     }
     for (uint64_t i = 0; i < count; ++i) {
       const std::byte* group = row + (first + i) * kGroupBytes;
-      uint8_t* codes = values + (first + i) * kScaleGroup;
-      if (HWY_UNLIKELY(factors[i] == 0)) {
-        std::fill_n(codes, kScaleGroup, kFp8Nan);
-        continue;
-      }
-      for (size_t at = 0; at < kGroupBytes; at += kCacheLine) hwy::Prefetch(group + factors.size() * kGroupBytes + at);
-      for (size_t at = 0; at < kScaleGroup; at += 2 * pair_values()) {
-        quantise_two_pairs<Type>(group + at * size_of(Type), hn::Set(kF32, factors[i]), codes + at);
-      }
+      for (size_t at = 0; at < kGroupBytes; at += kCacheLine) hwy::Prefetch(group + kAtOnce * kGroupBytes + at);
+      quantise_group<Type, Format>(group, scalings[i], values + (first + i) * kScaleGroup);
+    }
+  }
+}
+
+template <Float Type, Wire Format>
+void quantise_row_of(const std::byte* row, uint64_t hidden, uint8_t* values, std::byte* scales) {
+  constexpr WireFormat kFormat = format_of(Format);
+  const uint64_t whole = hidden / kScaleGroup * kScaleGroup;
+  std::array<std::byte, kScaleGroup * size_of(Type)> last;  // Zeros do not change a short group's scale.
+  if (whole != hidden)
+    std::fill(std::copy(row + whole * size_of(Type), row + hidden * size_of(Type), last.begin()), last.end(),
+              std::byte{0});
+  uint32_t largest = 0;
+  if constexpr (kFormat.scale_group == 0) {
+    largest = whole == 0 ? 0 : largest_magnitude<Type>(row, whole);
+    if (whole != hidden) largest = std::max(largest, largest_magnitude<Type>(last.data()));
+    const Scaling scaling(Format, largest);
+    std::memcpy(scales, &scaling.stored, kFormat.scale_size);
+  }
+
+  alignas(kCacheLine) std::array<uint8_t, kStagingBytes> codes;
+  std::array<std::byte, kStagingBytes / kScaleGroup * kFormat.scale_size> staged_scales;
+  for (uint64_t first = 0; first < hidden; first += codes.size()) {
+    const uint64_t count = std::min(codes.size(), hidden - first);
+    const uint64_t groups = count / kScaleGroup;
+    if constexpr (Format == Wire::kFp8Ue8m0) staged_scales.fill(std::byte{0x7f});
+    quantise_groups<Type, Format>(row + first * size_of(Type), groups, codes.data(), staged_scales.data(), largest);
+    if (count % kScaleGroup != 0) {
+      quantise_groups<Type, Format>(last.data(), 1, &codes[groups * kScaleGroup],
+                                    &staged_scales[groups * kFormat.scale_size], largest);
+    }
+    copy_out(values + first, codes.data(), count);
+    if constexpr (kFormat.scale_group != 0) {
+      copy_out(scales + first / kScaleGroup * kFormat.scale_size, staged_scales.data(),
+               RoutedLayout{.hidden = count, .wire = Format}.scale_bytes());
     }
   }
 }
 
 template <Float Type>
-void quantise_row_of(const std::byte* row, uint64_t hidden, uint8_t* values, float* scales) {
-  alignas(kCacheLine) std::array<uint8_t, kStagingBytes> codes;
-  std::array<float, kStagingBytes / kScaleGroup> staged_scales;
-  for (uint64_t first = 0; first < hidden; first += codes.size()) {
-    const uint64_t count = std::min(codes.size(), hidden - first);
-    const uint64_t groups = count / kScaleGroup;
-    const uint64_t rest = count % kScaleGroup;
-    quantise_groups<Type>(row + first * size_of(Type), groups, codes.data(), staged_scales.data());
-    if (rest != 0) {
-      std::array<std::byte, kScaleGroup * size_of(Type)> padded{};  // Zeros do not change a short group's scale.
-      std::copy_n(row + (hidden - rest) * size_of(Type), rest * size_of(Type), padded.data());
-      quantise_groups<Type>(padded.data(), 1, &codes[count - rest], &staged_scales[groups]);
-    }
-    copy_out(values + first, codes.data(), count);
-    copy_out(scales + first / kScaleGroup, staged_scales.data(), (groups + (rest != 0 ? 1 : 0)) * sizeof(float));
-  }
+void quantise_row_of(const RoutedLayout& layout, const std::byte* row, uint8_t* values, std::byte* scales) {
+  if (layout.wire == Wire::kFp8E4m3) return quantise_row_of<Type, Wire::kFp8E4m3>(row, layout.hidden, values, scales);
+  if (layout.wire == Wire::kFp8Ue8m0) return quantise_row_of<Type, Wire::kFp8Ue8m0>(row, layout.hidden, values, scales);
+  if (layout.wire == Wire::kFp8Fnuz) return quantise_row_of<Type, Wire::kFp8Fnuz>(row, layout.hidden, values, scales);
+  quantise_row_of<Type, Wire::kInt8>(row, layout.hidden, values, scales);
 }
 
 // Sums bytes [first, end) of the rows. Taking a cache line from each row in turn keeps the most misses in flight.
@@ -140,10 +170,10 @@ void sum_rows_of(float start, std::span<const Term> terms, uint64_t hidden, std:
   }
 }
 
-void quantise_row(Float type, const std::byte* row, uint64_t hidden, uint8_t* values, float* scales) {
-  if (type == Float::kBfloat16) return quantise_row_of<Float::kBfloat16>(row, hidden, values, scales);
-  if (type == Float::kFloat16) return quantise_row_of<Float::kFloat16>(row, hidden, values, scales);
-  quantise_row_of<Float::kFloat32>(row, hidden, values, scales);
+void quantise_row(const RoutedLayout& layout, const std::byte* row, uint8_t* values, std::byte* scales) {
+  if (layout.dtype == Float::kBfloat16) return quantise_row_of<Float::kBfloat16>(layout, row, values, scales);
+  if (layout.dtype == Float::kFloat16) return quantise_row_of<Float::kFloat16>(layout, row, values, scales);
+  quantise_row_of<Float::kFloat32>(layout, row, values, scales);
 }
 
 void sum_rows(Float type, float start, std::span<const Term> terms, uint64_t hidden, std::byte* out) {
@@ -175,8 +205,8 @@ HWY_EXPORT(quantise_row);
 HWY_EXPORT(sum_rows);
 HWY_EXPORT(stream_row);
 
-void quantise_row(Float type, const std::byte* row, uint64_t hidden, uint8_t* values, float* scales) {
-  HWY_DYNAMIC_DISPATCH(quantise_row)(type, row, hidden, values, scales);
+void quantise_row(const RoutedLayout& layout, const std::byte* row, uint8_t* values, std::byte* scales) {
+  HWY_DYNAMIC_DISPATCH(quantise_row)(layout, row, values, scales);
 }
 
 void sum_rows(Float type, float start, std::span<const Term> terms, uint64_t hidden, std::byte* out) {

@@ -9,8 +9,8 @@
 
 namespace afdlink::kernels {
 
-// Writes `hidden` fp8 values, and one scale per kScaleGroup of them.
-void quantise_row(Float type, const std::byte* row, uint64_t hidden, uint8_t* values, float* scales);
+// Writes one row of a fused format: its values and its scales.
+void quantise_row(const RoutedLayout& layout, const std::byte* row, uint8_t* values, std::byte* scales);
 
 struct Term {
   const std::byte* row;

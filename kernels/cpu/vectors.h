@@ -110,9 +110,21 @@ HWY_INLINE Words round_to_fp8(Floats magnitudes, Floats factor) {
   return hn::Add(sum, hn::ShiftRight<E4m3::kShift>(sum));
 }
 
+// encode(Wire::kInt8, values * factor), with leftovers above the low byte.
+HWY_INLINE Words round_to_int8(Floats values, Floats factor) {
+  return words(hn::Add(hn::Mul(values, factor), hn::Set(kF32, kIntegerRounder)));
+}
+
+template <Wire Format, typename Bytes>
+HWY_INLINE void store_codes(hn::Vec<Bytes> codes, Bytes bytes, uint8_t* at) {
+  if constexpr (Format == Wire::kFp8Fnuz) codes = hn::IfThenZeroElse(hn::Eq(codes, hn::Set(bytes, 0x80)), codes);
+  hn::StoreU(codes, bytes, at);
+}
+
 // Quantises two pairs' worth of values.
-template <Float Type>
+template <Float Type, Wire Format>
 HWY_INLINE void quantise_two_pairs(const std::byte* at, Floats factor, uint8_t* codes) {
+  constexpr bool kInt8 = Format == Wire::kInt8;  // Which rounds signed values; fp8 gets its sign afterwards.
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (Type == Float::kBfloat16) {
     const hn::Repartition<uint8_t, decltype(kF32)> u8;
@@ -120,20 +132,24 @@ HWY_INLINE void quantise_two_pairs(const std::byte* at, Floats factor, uint8_t* 
     std::array<hn::Vec<decltype(u8)>, 2> halves;
     for (size_t half = 0; half < 2; ++half) {
       const auto raw = hn::LoadU(u16, reinterpret_cast<const uint16_t*>(at) + half * pair_values());
-      const Words magnitudes = hn::BitCast(kU32, hn::And(raw, hn::Set(u16, 0x7fff)));
-      const Words even = round_to_fp8(floats(hn::ShiftLeft<16>(magnitudes)), factor);
-      const Words odd = round_to_fp8(floats(hn::And(magnitudes, splat(0xffff0000))), factor);
+      const Words values = hn::BitCast(kU32, kInt8 ? raw : hn::And(raw, hn::Set(u16, 0x7fff)));
+      const Floats low = floats(hn::ShiftLeft<16>(values));
+      const Floats high = floats(hn::And(values, splat(0xffff0000)));
+      const Words even = kInt8 ? round_to_int8(low, factor) : round_to_fp8(low, factor);
+      const Words odd = kInt8 ? round_to_int8(high, factor) : round_to_fp8(high, factor);
       const auto both = hn::OddEven(hn::BitCast(u16, hn::ShiftLeft<16>(odd)), hn::BitCast(u16, even));
-      halves[half] = hn::BitCast(u8, hn::OrAnd(both, hn::ShiftRight<8>(raw), hn::Set(u16, 0x80)));
+      halves[half] = hn::BitCast(u8, kInt8 ? both : hn::OrAnd(both, hn::ShiftRight<8>(raw), hn::Set(u16, 0x80)));
     }
-    return hn::StoreU(hn::ConcatEven(u8, halves[1], halves[0]), u8, codes);
+    return store_codes<Format>(hn::ConcatEven(u8, halves[1], halves[0]), u8, codes);
   }
 #endif
   const hn::Rebind<uint8_t, decltype(kF32)> u8;
   for (size_t i = 0; i < 2 * pair_values(); i += hn::Lanes(kF32)) {
     const Floats values = load_vector<Type>(at + i * size_of(Type));
-    const Words code = hn::OrAnd(round_to_fp8(hn::Abs(values), factor), hn::ShiftRight<24>(words(values)), splat(0x80));
-    hn::StoreU(hn::TruncateTo(u8, code), u8, codes + i);
+    const Words code =
+        kInt8 ? round_to_int8(values, factor)
+              : hn::OrAnd(round_to_fp8(hn::Abs(values), factor), hn::ShiftRight<24>(words(values)), splat(0x80));
+    store_codes<Format>(hn::TruncateTo(u8, code), u8, codes + i);
   }
 }
 

@@ -6,7 +6,7 @@ option(AFDLINK_REQUIRE_GPU "Fail if a back end is left out, or if a CUDA kernel 
 
 file(MAKE_DIRECTORY ${AFDLINK_MODULE_DIR})
 add_custom_target(gpu_modules ALL)
-file(GLOB headers CONFIGURE_DEPENDS *.h ../*.h ${PROJECT_SOURCE_DIR}/proto/header.h ${PROJECT_SOURCE_DIR}/proto/layout.h)
+file(GLOB headers CONFIGURE_DEPENDS *.h ../*.h ${PROJECT_BINARY_DIR}/include/layout/afdlink/proto/*.h)
 
 # gpu_module(NAME TARGETS COMPILER FLAG...) first tries the command on an empty kernel, so that a toolkit which is
 # missing, too old or incomplete costs only this back end.

@@ -61,6 +61,7 @@ AFDLINK_DEVICE void follow(const Copy<FinishReading>& launch) {
 AFDLINK_DEVICE void follow(const Copy<PostReplies>& launch) {
   const auto& [batch, chosen, header] = launch.then;
   const int sender = thread_index();
+  if (sender == 0) finish_reading(launch.rank, batch.workspace);
   if (sender < launch.rank.peers && (sender == chosen || header.kind == Kind::kFailure)) {
     post_reply(launch.rank, batch, sender, header, header.detail.data());
   }

@@ -19,8 +19,12 @@ AFDLINK_DEVICE void take(const RankMemory& rank, const BatchPlan& batch, const B
   batch.state->sources[sender] = pickup.payload;
   batch.state->malformed[sender] = 0;
   index.live()[sender] = pickup.sequence != 0;
+  batch.plan.blocks[sender] = {};
   if (pickup.sequence == 0) return;
   const uint64_t block = reply_block(rank, sender, pickup.stage);
+  batch.plan.blocks[sender] = {reinterpret_cast<const char*>(pickup.payload + rank.layout.rows_offset(pickup.tokens)),
+                               reinterpret_cast<char*>(own_payload(rank, block)), static_cast<int32_t>(pickup.tokens),
+                               0};
   SenderState& known = batch.senders[block];
   known.current = pickup.incarnation + pickup.sequence;
   known.due_ns = 0;
@@ -56,7 +60,13 @@ AFDLINK_DEVICE void run(const Adopt& launch) {
   static_assert(kMaxPeers <= kThreads);
   const int sender = thread_index();
   if (sender < launch.rank.peers) take(launch.rank, launch.batch, launch.index, sender, launch.pickups[sender]);
-  if (sender == 0) launch.index.layer() = launch.batch.state->layer = launch.layer;
+  sync_block();
+  if (sender != 0) return;
+  launch.index.layer() = launch.batch.state->layer = launch.layer;
+  // Until it sees the second, the host keeps both the pickups and their view.
+  store_shared(&launch.rank.board->in_use[launch.batch.workspace], launch.view_version);
+  fence_system();
+  store_shared(&launch.rank.board->adopted[launch.batch.workspace], launch.number);
 }
 
 // ---- Forming a lockstep batch. One warp does it, and lane l looks after senders l, l + kWarp, and so on.
@@ -197,8 +207,9 @@ class Selector {
     for (int sender = lane(); sender < rank_.peers && unsuited == kMaxPeers; sender += kWarp) {
       const HeaderFields& offer = state_.offers[sender];
       if (!has_offer(sender) || offer.layer != layer) continue;
-      const bool fits = launch_.kind == Kind::kRouted ? offer.count <= launch_.batch.tokens
-                                                      : state_.offer_shapes[sender] == launch_.shapes[sender];
+      const bool fits = launch_.kind == Kind::kRouted
+                            ? offer.count <= static_cast<uint32_t>(launch_.batch.plan.max_tokens)
+                            : state_.offer_shapes[sender] == launch_.shapes[sender];
       if (offer.kind != launch_.kind || !fits) unsuited = sender;
     }
     unsuited = least(unsuited);

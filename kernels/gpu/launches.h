@@ -70,14 +70,13 @@ struct BatchPlan {
   int32_t workspace;
   BatchMemory* state;
   SenderState* senders;  // [attention ranks][stages]
-  uint32_t tokens;       // No sender brings more.
-  uint32_t experts;      // Local ones.
-  Route* routes;         // [attention ranks][tokens][topk]: a private copy, with other ranks' left out.
-  uint32_t* masks;       // [tiles][experts + 1]: which of the tile's tokens have that column.
-  uint32_t* bases;       // The same: how many such tokens come before the tile. The last column counts by sender.
-  uint32_t* extents;     // [experts][2]: first row and number of rows.
+  afdlink_plan plan;     // No sender brings more than its max_tokens. Its sources may be null.
+  Arrangement arrangement;
+  uint32_t* masks;  // [tiles][experts + 1]: which of the tile's tokens have that column.
+  uint32_t* bases;  // The same: how many such tokens come before the tile. The last column counts by sender.
 
-  constexpr uint32_t tiles_per_sender() const { return (tokens + kTileTokens - 1) / kTileTokens; }
+  constexpr uint32_t tiles_per_sender() const { return (plan.max_tokens + kTileTokens - 1) / kTileTokens; }
+  constexpr uint64_t token_room() const { return static_cast<uint64_t>(plan.senders) * plan.max_tokens; }
 };
 
 // Where the caller learns what a batch holds: int64 offsets[experts], counts[experts], live[senders], then the layer.
@@ -117,27 +116,27 @@ struct Adopt {
   BatchIndex index;
   int32_t layer;
   const Pickup* pickups;
+  uint64_t view_version;
+  uint64_t number;
 };
 
 struct Plan {
   RankMemory rank;
   BatchPlan batch;
   BatchIndex index;
-  uint32_t align;
 };
 
 struct Permute {
   RankMemory rank;
   BatchPlan batch;
-  uint32_t align;
-  std::byte* tokens;
-  std::byte* scales;
+  RowTargets targets;
+  bool lends_plan;  // The caller's kernel goes on reading the blocks.
 };
 
 struct Reduce {
   RankMemory rank;
   BatchPlan batch;
-  const std::byte* y;
+  const std::byte* y;  // Null if the replies are written already.
 };
 
 // ---- Dense

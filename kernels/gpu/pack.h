@@ -18,7 +18,13 @@ constexpr uint32_t segments_per_row(const Pack& launch) {
   const RoutedLayout& layout = launch.rank.layout;
   return quantises(launch) ? Segment::count(layout.plain_row_bytes()) : WireRow::segments(layout);
 }
-constexpr RowDeal deal_rows(const Pack& launch) { return {launch.routing.tokens, segments_per_row(launch)}; }
+// With one scale per row, a warp reads the whole row twice, the second time from its cache.
+constexpr bool scales_whole_rows(const Pack& launch) {
+  return quantises(launch) && launch.rank.layout.format().scale_group == 0;
+}
+constexpr RowDeal deal_rows(const Pack& launch) {
+  return {launch.routing.tokens, scales_whole_rows(launch) ? 1 : segments_per_row(launch)};
+}
 constexpr uint32_t blocks_for(const Pack& launch) { return routing_blocks(launch) + deal_rows(launch).blocks(); }
 
 template <Float Type>
@@ -86,10 +92,11 @@ AFDLINK_DEVICE void pack_rows(const Pack& launch, uint32_t block) {
   const uint64_t token = deal.row(block);
   std::byte* row = own_payload(launch.rank, launch.stage.index) + layout.rows_offset(launch.routing.tokens) +
                    token * layout.row_stride();
+  const uint64_t bytes = layout.plain_row_bytes();
+  const uint32_t largest = scales_whole_rows(launch) ? largest_in_row<Type>(launch.x + token * bytes, bytes) : 0;
   for (uint32_t segment = deal.first_segment(block); segment < segments_per_row(launch); segment += deal.sharers()) {
     if (quantises(launch)) {
-      const uint64_t bytes = layout.plain_row_bytes();
-      quantise<Type>(layout, Segment::load(launch.x + token * bytes, bytes, segment), segment, row);
+      quantise<Type>(layout, Segment::load(launch.x + token * bytes, bytes, segment), segment, largest, row);
     } else {
       const WireRow part(layout, segment);
       const std::byte* source = (part.is_scales ? launch.scales : launch.x) + token * part.bytes;
@@ -157,7 +164,11 @@ AFDLINK_DEVICE void combine_rows(const Combine& launch) {
   const float start = !answered ? kernels::float_of(kernels::kNanBits) : readers == 0 ? 0.0F : -0.0F;
   for (uint32_t segment = deal.first_segment(block_index()); segment < Segment::count(bytes);
        segment += deal.sharers()) {
-    sum_rows<Type>(start, terms, bytes, segment, launch.out + token * bytes);
+    if (count_bits64(readers) == 1) {
+      copy_first_term(terms, bytes, segment, launch.out + token * bytes);
+    } else {
+      sum_rows<Type>(start, terms, bytes, segment, launch.out + token * bytes);
+    }
   }
 }
 

@@ -147,44 +147,72 @@ AFDLINK_DEVICE Chunk narrow(const Values<Type>& values) {
 AFDLINK_DEVICE uint32_t to_fp8_pair(float low, float high) { return kernels::to_fp8(low) | kernels::to_fp8(high) << 8; }
 #endif
 
-// Quantises one segment of a plain row into a block's row.
+// As bits, which put infinities and NaNs above every number.
 template <Float Type>
-AFDLINK_DEVICE void quantise(const RoutedLayout& layout, const Segment& segment, uint32_t index, std::byte* row) {
+AFDLINK_DEVICE uint32_t largest_magnitude(const Values<Type>& values, uint32_t largest = 0) {
+  AFDLINK_UNROLL
+  for (const float value : values) {
+    const uint32_t magnitude = kernels::bits_of(value) & kernels::kMagnitudeMask;
+    largest = magnitude > largest ? magnitude : largest;
+  }
+  return largest;
+}
+
+template <Float Type>
+AFDLINK_DEVICE uint32_t largest_in_row(const std::byte* row, uint64_t bytes) {
+  uint32_t largest = 0;
+  for (uint32_t index = 0; index < Segment::count(bytes); ++index) {
+    const Segment segment = Segment::load(row, bytes, index);
+    AFDLINK_UNROLL
+    for (const Chunk& chunk : segment.chunks) largest = largest_magnitude<Type>(widen<Type>(chunk), largest);
+  }
+  return ~least(~largest);
+}
+
+AFDLINK_DEVICE uint32_t encode_pair(Wire wire, float low, float high) {
+  if (wire == Wire::kInt8) return kernels::encode(Wire::kInt8, low) | kernels::encode(Wire::kInt8, high) << 8;
+  const uint32_t pair = to_fp8_pair(low, high);
+  if (wire != Wire::kFp8Fnuz) return pair;
+  return ((pair & 0xff) == 0x80 ? 0 : pair & 0xff) | (pair >> 8 == 0x80 ? 0 : pair & 0xff00);
+}
+
+// Quantises one segment of a plain row into a block's row. `row_largest` is for a format with one scale per row.
+template <Float Type>
+AFDLINK_DEVICE void quantise(const RoutedLayout& layout, const Segment& segment, uint32_t index, uint32_t row_largest,
+                             std::byte* row) {
   constexpr uint32_t kValues = Values<Type>().size();
   struct alignas(kValues) Codes {
     std::array<uint32_t, kValues / 4> words;
   };
+  const Wire wire = layout.wire;
+  const uint64_t scales_offset = layout.scales_offset();
   AFDLINK_UNROLL
   for (uint32_t i = 0; i < Segment::kChunks; ++i) {
     const Values<Type> values = widen<Type>(segment.chunks[i]);
-    uint32_t largest = 0;  // As bits, which put infinities and NaNs above every number.
-    AFDLINK_UNROLL
-    for (const float value : values) {
-      const uint32_t magnitude = kernels::bits_of(value) & kernels::kMagnitudeMask;
-      largest = magnitude > largest ? magnitude : largest;
-    }
-    largest = ~least(~largest, kScaleGroup / kValues);
-    const bool finite = largest < kernels::kInfinityBits;
-    const kernels::Fp8Scale scale(kernels::float_of(largest));
-
+    const kernels::Scaling scaling(
+        wire, wire == Wire::kInt8 ? row_largest : ~least(~largest_magnitude<Type>(values), kScaleGroup / kValues));
     Codes codes;
     AFDLINK_UNROLL
     for (uint32_t word = 0; word < codes.words.size(); ++word) {
       const auto pair = [&](uint32_t at) {
-        return to_fp8_pair(values[at] * scale.factor, values[at + 1] * scale.factor);
+        return encode_pair(wire, values[at] * scaling.factor, values[at + 1] * scaling.factor);
       };
-      codes.words[word] = finite ? pair(4 * word) | pair(4 * word + 2) << 16 : kernels::kFp8Nan * 0x01010101U;
+      codes.words[word] =
+          scaling.finite ? pair(4 * word) | pair(4 * word + 2) << 16 : kernels::nan_code(wire) * 0x01010101U;
     }
     // The values are padded to a whole word, but no further.
     const uint64_t first = Segment::offset(index, i) / size_of(Type);
-    if (first + kValues <= layout.scales_offset()) {
+    if (first + kValues <= scales_offset) {
       *reinterpret_cast<Codes*>(row + first) = codes;
     } else if (first < layout.hidden) {
       *reinterpret_cast<uint32_t*>(row + first) = codes.words[0];
     }
-    if (first < layout.hidden && first % kScaleGroup == 0) {
-      reinterpret_cast<float*>(row + layout.scales_offset())[first / kScaleGroup] =
-          finite ? scale.scale : kernels::float_of(kernels::kNanBits);
+    const uint64_t group = first / kScaleGroup;
+    if (first % kScaleGroup != 0 || group * layout.format().scale_size >= layout.scale_bytes()) continue;
+    if (wire == Wire::kFp8Ue8m0) {
+      row[scales_offset + group] = static_cast<std::byte>(first < layout.hidden ? scaling.stored : 0x7f);
+    } else {
+      reinterpret_cast<uint32_t*>(row + scales_offset)[group] = scaling.stored;
     }
   }
 }
@@ -196,6 +224,12 @@ struct Terms {
   std::array<const std::byte*, kRounds> rows;  // Null where there is none.
   std::array<float, kRounds> weights;
 };
+
+AFDLINK_DEVICE void copy_first_term(const Terms& terms, uint64_t bytes, uint32_t index, std::byte* out) {
+  const std::byte* row = terms.rows[0];
+  if (!any(row != nullptr)) row = terms.rows[Terms::kRounds - 1];
+  Segment::load(shuffle(row, lowest_bit(ballot(row != nullptr))), bytes, index).store(out, bytes, index);
+}
 
 // One segment of out = round(((start + w0 * row0) + w1 * row1) + ...), in fp32 with no fused multiply-add.
 template <Float Type>

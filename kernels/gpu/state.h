@@ -90,8 +90,9 @@ struct Board {
   alignas(128) uint64_t faults;
   Fault fault;  // The last of them. No other is recorded until it is acknowledged.
   // Not zero while a call may read peers' memory, which the host then keeps mapped if any view from this version on
-  // has it. For a batch that the host forms, the host sets it.
+  // has it.
   std::array<uint64_t, kMaxWorkspaces> in_use;
+  std::array<uint64_t, kMaxWorkspaces> adopted;  // The number of the last batch that Adopt has taken over.
 };
 
 // The rest is in device memory.
@@ -130,7 +131,9 @@ struct RequestState : Workspace {
 struct BatchMemory : Workspace {
   int32_t layer;
   std::array<Pickup, kMaxPeers> pickups;
-  std::array<uint32_t, kMaxPeers> reply_rows;
+  std::array<uint32_t, kMaxPeers> first_rows;  // In the tokens layout.
+  uint32_t served;                             // Tokens that have an expert here.
+  uint32_t rows;                               // In use, with padding.
   std::array<uint32_t, kMaxPeers> malformed;
   std::array<HeaderFields, kMaxPeers> offers;  // What the wait has found so far; kNone where nothing.
   std::array<uint64_t, kMaxPeers> offer_versions;

@@ -98,9 +98,9 @@ class Routed {
         const uint64_t count = std::min(kScaleGroup, left);
         uint16_t largest = 0;
         for (uint64_t i = 0; i < count; ++i) largest = std::max<uint16_t>(largest, x[i] & 0x7fff);
-        const kernels::Fp8Scale scale(from_bfloat16(largest));
+        const kernels::Scaling scale(Wire::kFp8E4m3, uint32_t{largest} << 16);
         for (uint64_t i = 0; i < count; ++i) values[i] = kernels::to_fp8(from_bfloat16(x[i]) * scale.factor);
-        *scales++ = scale.scale;
+        *scales++ = kernels::float_of(scale.stored);
         x += count, values += count, left -= count;
       }
     }

@@ -80,9 +80,9 @@ class Bits : public GpuTest, protected RandomGroups {
     index.insert(index.end(), group.attention_ranks, 1);
     index.push_back(0);
     ASSERT_EQ(server.download<int64_t>(place.index), index);
-    ASSERT_EQ(server.download(first_rows(*place.tokens, expected.rows())), bytes_in(expected.tokens()));
-    if (place.scales) {
-      ASSERT_EQ(server.download(first_rows(*place.scales, expected.rows())), bytes_in(*expected.scales()));
+    ASSERT_EQ(server.download(first_rows(*place.rows->tokens, expected.rows())), bytes_in(expected.tokens()));
+    if (place.rows->scales) {
+      ASSERT_EQ(server.download(first_rows(*place.rows->scales, expected.rows())), bytes_in(*expected.scales()));
     }
 
     const Bytes outputs = random_rows(group, expected.rows());

@@ -142,7 +142,7 @@ TEST_P(MixedExchange, RequestThatDoesNotSuitTheDestinationStaysOpen) {
   const std::array outputs{gpu::RankOutputs{0, held}};
   const gpu::Destination place{.tensors = outputs, .index = f.zeros(kInt64, {f->index_size()})};
   EXPECT_ERROR(InvalidArgument, f->read(f.stream(), batch, place), "a tensor in out");
-  held[0] = f.zeros(kInt32, batch.shapes()[0].tensors[0].shape);
+  held[0] = f.zeros(kInt32, batch.tensors()[0].tensors[0].shape);
   f->read(f.stream(), batch, place);
   EXPECT_THAT(f.download<int32_t>(held[0]), ElementsAre(1, 2, 3));
   const std::array<Tensor, 1> reply{f->reserve(batch, 0, std::array{tensor_of({9})})[0]};
@@ -208,7 +208,7 @@ TEST_P(MixedExchange, CapOnRowsSplitsABatchAndStarvesNobody) {
   Attention first(group, 0, options(Role::kAttention)), second(group, 1, options(Role::kAttention));
   GpuFfn f(group, 0, device(), FfnOptions{options(Role::kFfn), 16});
   f.wait_ready();
-  EXPECT_EQ(f->rows({}), 16);
+  EXPECT_EQ(f->shapes({}).rows(), 16);
   Tokens tokens(group, 8, 1);
   Handle one = dispatch(first, tokens);
   const Handle two = dispatch(second, tokens);

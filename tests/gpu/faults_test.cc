@@ -119,6 +119,8 @@ TEST_P(Faults, ServerRestartLosesNothing) {
   GpuAttention a = attention(group);
   const auto peer = start_ffn(group);
   a.wait_ready();
+  Tokens warm_up(group, 1, 0);
+  a.combine(a.dispatch(warm_up));  // Only a rank that has finished attaching outlives its server.
   for (int node = 0; node < GetParam().nodes; ++node) {
     Tokens tokens(group, 5, node);
     ASSERT_EQ(cluster_.server(node).end(SIGKILL), 128 + SIGKILL);

@@ -74,13 +74,13 @@ Numbers GpuAttention::wait(const Handle& handle, int64_t count, TimeLimit timeou
 }
 
 GpuFfn::Received GpuFfn::receive(const gpu::Lockstep& options) {
-  const gpu::Destination place = destination(rank, rank.rows(options));
+  const gpu::Destination place = destination(rank, rank.shapes(options));
   return {rank.receive(stream(), options, place), place};
 }
 
 GpuFfn::Received GpuFfn::accept(const ReceiveOptions& options) {
   gpu::Batch batch = rank.accept(stream(), options);
-  const gpu::Destination place = destination(rank, batch.rows());
+  const gpu::Destination place = destination(rank, batch.shapes());
   rank.read(stream(), batch, place);
   return {std::move(batch), place};
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <random>
 
+#include "afdlink/kernels/cpu/plan.h"
 #include "afdlink/kernels/cpu/routed.h"
 #include "afdlink/kernels/cpu/rows.h"
 #include "afdlink/kernels/reference.h"
@@ -66,12 +67,15 @@ class Target : public ::testing::TestWithParam<int64_t> {
     const uint64_t hidden = row.size() / size_of(type);
     std::vector<float> values(hidden);
     reference::widen(type, row.data(), values);
-    std::vector<uint8_t> codes(hidden), expected_codes(hidden);
-    std::vector<float> scales((hidden + 127) / 128), expected_scales(scales.size());
-    quantise_row(type, row.data(), hidden, codes.data(), scales.data());
-    reference::quantise(values, expected_codes.data(), expected_scales.data());
-    EXPECT_EQ(codes, expected_codes) << hidden;
-    EXPECT_TRUE(std::ranges::equal(scales, expected_scales, {}, bits_of, bits_of)) << hidden;
+    for (const Wire wire : {Wire::kFp8E4m3, Wire::kFp8Ue8m0, Wire::kFp8Fnuz, Wire::kInt8}) {
+      const RoutedLayout layout{.hidden = hidden, .dtype = type, .wire = wire};
+      std::vector<uint8_t> codes(hidden), expected_codes(hidden);
+      Bytes scales(layout.scale_bytes()), expected_scales(scales.size());
+      quantise_row(layout, row.data(), codes.data(), scales.data());
+      reference::quantise(values, expected_codes.data(), expected_scales.data(), wire);
+      EXPECT_EQ(codes, expected_codes) << hidden << " as wire " << static_cast<int>(wire);
+      EXPECT_EQ(scales, expected_scales) << hidden << " as wire " << static_cast<int>(wire);
+    }
   }
 
   std::mt19937_64 random_{1};
@@ -97,7 +101,9 @@ TEST_P(Target, ZerosGetAFiniteScaleAndANanSpoilsOnlyItsGroup) {
   row[200] = NAN;
   std::vector<uint8_t> codes(256);
   std::array<float, 2> scales{};
-  quantise_row(Float::kFloat32, reinterpret_cast<const std::byte*>(row.data()), 256, codes.data(), scales.data());
+  quantise_row({.hidden = 256, .dtype = Float::kFloat32, .wire = Wire::kFp8E4m3},
+               reinterpret_cast<const std::byte*>(row.data()), codes.data(),
+               reinterpret_cast<std::byte*>(scales.data()));
   EXPECT_THAT(scales, ElementsAre(1e-4F * (1.0F / 448), ::testing::IsNan()));
   EXPECT_THAT(std::vector(codes.begin(), codes.begin() + 128), Each(0));
   EXPECT_THAT(std::vector(codes.begin() + 128, codes.end()), Each(0x7f));
@@ -146,38 +152,43 @@ struct Request {
       x.insert(x.end(), 200, static_cast<std::byte>(first + token));
       scales.insert(scales.end(), 2, static_cast<float>(first + token));
     }
-    pack(kLayout, routes.data(), std::vector<uint64_t>(tokens, 1), x.data(), scales.data(), block.data());
+    pack(kLayout, routes.data(), std::vector<uint64_t>(tokens, 1), x.data(),
+         reinterpret_cast<const std::byte*>(scales.data()), block.data());
   }
 
-  bool read() { return selection.read(kLayout, block.data(), tokens, 0); }
+  bool read(PlanStorage& routes, int sender) const { return routes.read(sender, block.data(), tokens, 0).has_value(); }
 
   uint64_t tokens;
   Bytes block;
-  Selection selection{4, 2, 3};
 };
 
 TEST(Permute, OrdersByExpertThenSenderThenTokenAndPadsWithValidRows) {
   Request first(10, {{0, 2}, {0, 0}, {1, 0}, {}, {0, 0}, {1, 1}});
   Request second(20, {{0, 0}, {}});
-  ASSERT_TRUE(first.read() && second.read());
-  const std::array selections{&first.selection, &second.selection};
-  std::array<int64_t, 3> offsets{}, counts{};
-  Rows rows{offsets, counts};
-  assign_rows(selections, 2, rows);
-  EXPECT_THAT(counts, ElementsAre(3, 0, 1));
-  EXPECT_THAT(offsets, ElementsAre(0, 4, 4));
-  ASSERT_EQ(rows.total, 6);
+  PlanStorage routes(Request::kLayout, 2, 4, 3);
+  ASSERT_TRUE(second.read(routes, 1) && first.read(routes, 0));
+  afdlink_plan& plan = routes.plan;
+  std::array<afdlink_source, 6> sources{};
+  plan.sources = sources.data();
+  allocate_rows(plan, {.align = 2});
+  EXPECT_THAT(std::vector(plan.counts, plan.counts + 3), ElementsAre(3, 0, 1));
+  EXPECT_THAT(std::vector(plan.offsets, plan.offsets + 3), ElementsAre(0, 4, 4));
+  ASSERT_EQ(plan.rows, 6);
 
-  Bytes tokens(rows.total * 200, std::byte{0xff});
-  std::vector<float> scales(rows.total * 2, NAN);
-  permute(Request::kLayout, selections, rows, tokens.data(), scales.data());
+  Bytes tokens(plan.rows * 200, std::byte{0xff});
+  std::vector<float> scales(plan.rows * 2, NAN);
+  permute(Request::kLayout, plan, {.align = 2}, {tokens.data(), reinterpret_cast<std::byte*>(scales.data())});
   EXPECT_THAT(scales, ElementsAre(10, 10, 12, 12, 20, 20, 1, 1, 10, 10, 1, 1));
   Bytes expected;
   for (const int value : {10, 12, 20, 0, 10, 0}) expected.insert(expected.end(), 200, static_cast<std::byte>(value));
   EXPECT_EQ(tokens, expected);
 }
 
-TEST(Permute, RefusesAnExpertThatTheRankDoesNotHave) { EXPECT_FALSE(Request(0, {{0, 3}, {}}).read()); }
+TEST(Permute, RefusesAnExpertThatTheRankDoesNotHaveAndOneThatATokenHasTwice) {
+  PlanStorage routes(Request::kLayout, 1, 4, 3);
+  EXPECT_FALSE(Request(0, {{0, 3}, {}}).read(routes, 0));
+  EXPECT_FALSE(Request(0, {{0, 1}, {0, 1}}).read(routes, 0));
+}
 
 }  // namespace
 }  // namespace afdlink::kernels

@@ -6,6 +6,7 @@ from ._errors import Error, InvalidArgument, PeerLost, RemoteError, SpecMismatch
 from ._ffn import Batch, Ffn
 from ._group import Group, Moe
 from ._native import Handle
+from ._plan import Offsets, Plan, RowFormat, allocate_offsets
 
 __all__ = [
     "Attention",
@@ -17,10 +18,14 @@ __all__ = [
     "Handle",
     "InvalidArgument",
     "Moe",
+    "Offsets",
     "PeerLost",
+    "Plan",
     "RemoteError",
+    "RowFormat",
     "SpecMismatch",
     "Timeout",
     "Unavailable",
+    "allocate_offsets",
     "local_cluster",
 ]

@@ -1,32 +1,34 @@
+import dataclasses
 import math
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
 from . import _native, _tensors
 from ._errors import InvalidArgument
-from ._ffn import Batch, BatchOut, Ffn, check_layout
+from ._ffn import Batch, BatchOut, Ffn, ScaleOrder, is_column_major, row_outputs
 from ._gpu import Gpu, capsules
 from ._group import Group
+from ._plan import Layout, Plan, plan_of
 from ._rank import MemoryChoice, Rank, SocketPath
 from ._tensors import Spec, TensorLike, TensorsByRank, as_torch, writable
 
-FP8_GROUP = 128
+RowShapes: TypeAlias = tuple[int, dict[str, tuple[str, list[int]]]]
 
 
 class Places(NamedTuple):
     """Where a batch goes."""
 
-    tokens: torch.Tensor | None
-    scales: torch.Tensor | None
+    rows: dict[str, torch.Tensor] | None  # Of a routed one.
     tensors: TensorsByRank
     contents: torch.Tensor  # offsets, counts, live, layer
 
-    def to_native(self) -> tuple[Any, Any, dict[int, list[Any]], Any]:
-        return writable(self.tokens), writable(self.scales), capsules(self.tensors), writable(self.contents)
+    def to_native(self) -> tuple[dict[str, Any] | None, dict[int, list[Any]], Any]:
+        rows = None if self.rows is None else {name: writable(tensor) for name, tensor in self.rows.items()}
+        return rows, capsules(self.tensors), writable(self.contents)
 
 
 class GpuBatch(Batch):
@@ -46,11 +48,12 @@ class GpuBatch(Batch):
         self._experts = len(ffn._experts)
         self._contents = places.contents
         self._layer = layer
-        if places.tokens is None:
+        self._rows = places.rows or {}
+        if places.rows is None:
             self.tensors = places.tensors
-        else:
-            self.tokens = places.tokens[: native.rows]
-            self.scales = None if places.scales is None else places.scales[: native.rows]
+
+    def _map(self, name: str) -> torch.Tensor | None:
+        return self._rows.get(name)
 
     @cached_property
     def offsets(self) -> torch.Tensor:
@@ -115,64 +118,75 @@ class GpuFfn(Ffn):
         Rank.__init__(self, group, rank, self._on_gpu)
         self.device = self._gpu.start()
         self._experts = torch.tensor(group.experts(rank), dtype=torch.int64, device=self._gpu.device)
-        self._quantised = group.moe is not None and group.moe.wire not in (None, "none")
-        self._row_dtype = torch.float8_e4m3fn if self._quantised else getattr(torch, str(group.dtype))
 
     def receive(
         self,
         stage: int | None = None,
         senders: Iterable[int] | None = None,
-        layout: Literal["contiguous"] = "contiguous",
+        layout: Layout = "contiguous",
         align: int = 1,
         out: BatchOut = None,
         timeout: float | None = None,
         *,
+        scales: ScaleOrder = "row_major",
+        gather: bool = True,
         copy: bool = True,
         layer: int | None = None,
         max_tokens: int | None = None,
         on_host: bool = False,
     ) -> Batch:
-        check_layout(layout)
+        column_major = is_column_major(scales)
         ranks = None if senders is None else list(senders)
-        if stage is None or on_host or (out is None and self.group.moe is None):
-            if layer is not None:
-                raise InvalidArgument("layer is for a batch that the GPU forms: pass stage, and out if it is dense")
-            return self._accept(stage, ranks, align, out, timeout)
-        options = (stage, ranks, layer, max_tokens, align, timeout)
-        places = self._places(out, None if isinstance(out, Mapping) else self._on_gpu.rows(options))
-        batch = self._on_gpu.receive(self._gpu.stream(), options, places.to_native())
-        return GpuBatch(self, batch, places, stage, layer)
+        stream = self._gpu.stream()
+        if stage is not None and not on_host and (out is not None or self.group.moe is not None):
+            options = (stage, ranks, layer, max_tokens, layout, align, column_major, timeout)
+            shapes = None if isinstance(out, Mapping) else self._on_gpu.shapes(options)
+            places = self._places(out, shapes, column_major, gather)
+            batch = GpuBatch(self, self._on_gpu.receive(stream, options, places.to_native()), places, stage, layer)
+        elif layer is not None:
+            raise InvalidArgument("layer is for a batch that the GPU forms: pass stage, and out if it is dense")
+        else:
+            native = self._on_gpu.accept(stream, stage, ranks, layout, align, column_major, timeout)
+            try:
+                shapes = native.shapes() if native.routed else None
+                if not native.routed and out is None:
+                    out = self._gpu.empty_like(native.tensors())
+                elif not native.routed and isinstance(out, Mapping):
+                    out = {sender: out[sender] for sender, _, _ in native.requests() if sender in out}
+                places = self._places(out, shapes, column_major, gather)
+                self._on_gpu.read(stream, native, places.to_native())
+            except BaseException:
+                self._on_gpu.put_back(native)
+                raise
+            batch = GpuBatch(self, native, places, None, native.layer)
+        if shapes is not None and places.rows is not None and gather:
+            batch._set_rows(places.rows["tokens"], places.rows.get("scales"), shapes[0], column_major)
+        return batch
 
-    def _accept(
-        self, stage: int | None, senders: list[int] | None, align: int, out: BatchOut, timeout: float | None
-    ) -> Batch:
-        batch = self._on_gpu.accept(self._gpu.stream(), stage, senders, align, timeout)
-        try:
-            if not batch.routed and out is None:
-                out = self._gpu.empty_like(batch.shapes())
-            elif not batch.routed and isinstance(out, Mapping):
-                out = {sender: out[sender] for sender, _, _ in batch.requests() if sender in out}
-            places = self._places(out, batch.rows)
-            self._on_gpu.read(self._gpu.stream(), batch, places.to_native())
-        except BaseException:
-            self._on_gpu.put_back(batch)
-            raise
-        return GpuBatch(self, batch, places, None, batch.layer)
-
-    def _places(self, out: BatchOut, rows: int | None) -> Places:
+    def _places(self, out: BatchOut, shapes: RowShapes | None, column_major: bool, gather: bool) -> Places:
         gpu = self._gpu
         contents = gpu.empty(2 * len(self._experts) + self.group.attention_ranks + 1, torch.int64)
-        if isinstance(out, Mapping):
-            return Places(None, None, gpu.tensors(out), contents)
-        hidden = self.group.hidden
-        tokens, scales = (
-            None if t is None else gpu.tensor(t) for t in (out if isinstance(out, tuple) else (out, None))
-        )
-        if tokens is None:
-            tokens = gpu.empty((rows or 0, hidden), self._row_dtype)
-        if scales is None and self._quantised:
-            scales = gpu.empty((rows or 0, -(-hidden // FP8_GROUP)), torch.float32)
-        return Places(tokens, scales, {}, contents)
+        if shapes is None:
+            if not isinstance(out, Mapping):
+                raise InvalidArgument("out does not suit a dense batch")
+            return Places(None, gpu.tensors(out), contents)
+        given = zip(("tokens", "scales"), row_outputs(out, column_major), strict=True)
+        rows = {name: gpu.tensor(tensor) for name, tensor in given if tensor is not None}
+        for name, (dtype, shape) in shapes[1].items():
+            if name not in rows and (gather or name not in ("tokens", "scales")):
+                rows[name] = gpu.empty(shape, getattr(torch, dtype))
+                if len(shape) == 3:  # A masked batch is mostly unused rows, which must be valid.
+                    rows[name].view(torch.uint8).zero_()
+        if not gather:
+            rows["sources"] = gpu.empty((shapes[0], 2), torch.int32)
+        return Places(rows, {}, contents)
+
+    def plan(self, batch: Batch) -> Plan:
+        plan = plan_of(self._on_gpu.plan(_own(batch), self._gpu.dlpack_device))
+        return dataclasses.replace(plan, sources=cast(torch.Tensor, batch._map("sources")))  # Which owns its memory.
+
+    def commit(self, batch: Batch) -> None:
+        self._on_gpu.commit(self._gpu.stream(), _own(batch))
 
     def respond(self, batch: Batch, y: TensorLike | Mapping[int, Iterable[TensorLike]]) -> None:
         gpu = self._gpu

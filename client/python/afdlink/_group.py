@@ -6,14 +6,16 @@ import torch
 
 from . import _native
 from ._errors import InvalidArgument
+from ._plan import Layout, RowFormat
 
 
 @dataclass(frozen=True)
 class Moe:
     """The routed exchange of a group.
 
-    `wire` is None to send rows unchanged, or "fp8_e4m3". `placement` lists each FFN rank's expert ids; an id on
-    several ranks has replicas, and the default deals out contiguous runs. `activation` is only compared between ranks.
+    `wire` is None to send rows unchanged; "fp8_e4m3", "fp8_e4m3_ue8m0", "fp8_e4m3fnuz" or "int8" to quantise them; or
+    "mxfp8", "mxfp4" or "nvfp4" for rows that come so. `placement` lists each FFN rank's expert ids; an id on several
+    ranks has replicas, and the default deals out contiguous runs. `activation` is only compared between ranks.
     """
 
     experts: int
@@ -62,9 +64,13 @@ class Group:
         """The ids of an FFN rank's experts, in the order of its batches."""
         return self._to_native().experts(ffn_rank)
 
-    def capacity(self, ffn_rank: int, align: int = 1) -> int:
+    def capacity(self, ffn_rank: int, align: int = 1, layout: Layout = "contiguous") -> int:
         """The most rows that a batch on that rank can have."""
-        return self._to_native().capacity(ffn_rank, align)
+        return self._to_native().capacity(ffn_rank, align, layout)
+
+    def row_format(self) -> RowFormat:
+        """How a token's row lies in a block."""
+        return RowFormat(*self._to_native().row_format())
 
     def _to_native(self) -> _native.Group:
         return _native.Group(
