@@ -1,0 +1,25 @@
+# libafdlink.so. Its users include <afdlink/afdlink.h>, in the build tree as once it is installed.
+set(headers ${CMAKE_CURRENT_SOURCE_DIR}/afdlink.h ${PROJECT_SOURCE_DIR}/proto/plan.h)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/c/afdlink)
+foreach(header ${headers})
+  cmake_path(GET header FILENAME name)
+  file(CREATE_LINK ${header} ${PROJECT_BINARY_DIR}/include/c/afdlink/${name} SYMBOLIC)
+endforeach()
+
+add_library(afdlink_c SHARED attention.cc ffn.cc rank.cc)
+add_library(afdlink::afdlink ALIAS afdlink_c)
+set_target_properties(afdlink_c PROPERTIES OUTPUT_NAME afdlink EXPORT_NAME afdlink VERSION 1.0.0 SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${AFDLINK_MODULE_DIR} INSTALL_RPATH $ORIGIN)
+target_include_directories(afdlink_c PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include/c> $<INSTALL_INTERFACE:include>)
+target_compile_definitions(afdlink_c PRIVATE AFDLINK_VERSION="${PROJECT_VERSION}")
+target_link_libraries(afdlink_c PRIVATE afdlink::client)
+target_link_options(afdlink_c PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--as-needed)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(afdlinkConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+configure_file(afdlink.pc.in afdlink.pc @ONLY)
+install(TARGETS afdlink_c EXPORT afdlink LIBRARY DESTINATION lib)
+install(EXPORT afdlink NAMESPACE afdlink:: FILE afdlinkConfig.cmake DESTINATION lib/cmake/afdlink)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/afdlinkConfigVersion.cmake DESTINATION lib/cmake/afdlink)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/afdlink.pc DESTINATION lib/pkgconfig)
+install(FILES ${headers} DESTINATION include/afdlink)
