@@ -42,6 +42,13 @@ struct ServerFlags : DaemonFlags {
 };
 void run_server(const ServerFlags& flags);
 
+// Not for users: a server runs it for each connection to its inline socket.
+struct InlineRankFlags {
+  std::string socket;
+  uint32_t user = 0;
+};
+void run_inline_rank(const InlineRankFlags& flags);
+
 struct ClusterFlags {
   int nodes = 1;
   std::string transport = "auto";
@@ -66,6 +73,7 @@ struct DemoFlags : ClusterFlags {
   int tokens = 128;
   int hidden = 7168;
   int layers = 61;
+  std::string activation = "silu";
   std::string device = "cpu";
   std::string memory = "auto";
 };

@@ -5,6 +5,7 @@
 #include "afdlink/daemon/cli/commands.h"
 #include "afdlink/daemon/cli/demo_ranks.h"
 #include "afdlink/daemon/cli/local_cluster.h"
+#include "afdlink/daemon/cli/workload.h"
 #include "afdlink/proto/query.h"
 
 namespace afdlink::cli {
@@ -100,15 +101,17 @@ void print_summary(const ordered_json& summary) {
 
 void run_demo(const DemoFlags& flags) {
   check_range("--layers", flags.layers, 1, kMaxLayers);
-  const Group group = resolved({.name = "demo",
-                                .attention_ranks = flags.attention,
-                                .ffn_ranks = flags.ffn,
-                                .hidden = flags.hidden,
-                                .max_tokens = flags.tokens,
-                                .stages = kStages,
-                                .moe = Moe{.experts = kExperts, .topk = kTopk, .wire = Wire::kFp8E4m3},
-                                .request_bytes = 0,
-                                .reply_bytes = 0});
+  const Group group =
+      resolved({.name = "demo",
+                .attention_ranks = flags.attention,
+                .ffn_ranks = flags.ffn,
+                .hidden = flags.hidden,
+                .max_tokens = flags.tokens,
+                .stages = kStages,
+                .moe = Moe{.experts = kExperts, .topk = kTopk, .wire = Wire::kFp8E4m3, .activation = flags.activation},
+                .request_bytes = 0,
+                .reply_bytes = 0});
+  workload::activation_of(group);  // Refuses one that the experts lack.
   const Interruption interruption;
   const Scoreboard board(group, flags.layers);
   LocalCluster cluster(cluster_options(flags));

@@ -130,6 +130,7 @@ void add_demo(CLI::App& app) {
   demo->add_option("--tokens", flags->tokens, "Tokens per attention rank and stage");
   demo->add_option("--hidden", flags->hidden, "Values per token");
   demo->add_option("--layers", flags->layers, "Layers");
+  demo->add_option("--activation", flags->activation, "Of the built-in experts");
   demo->add_option("--device", flags->device,
                    "Where the ranks' kernels run: cpu, cuda or hip, or one GPU as in cuda:0");
   demo->add_option("--memory", flags->memory, "Where a GPU rank's blocks lie: auto, device or host");
@@ -160,6 +161,13 @@ void add_doctor(CLI::App& app) {
   add_tool_flags(doctor, *flags);
 }
 
+void add_inline_rank(CLI::App& app) {
+  const auto [command, flags] = add_command(app, "inline-rank", "", run_inline_rank);
+  command->group("");  // Which hides it.
+  command->add_option("--socket", flags->socket)->required();
+  command->add_option("--user", flags->user)->required();
+}
+
 int run(int argc, char** argv) {
   CLI::App app("A transport daemon for attention-FFN disaggregation.", "afdlink");
   app.option_defaults()->always_capture_default();
@@ -171,6 +179,7 @@ int run(int argc, char** argv) {
   add_status(app);
   add_drain(app);
   add_doctor(app);
+  add_inline_rank(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

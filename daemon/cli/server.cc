@@ -5,6 +5,7 @@
 #include <array>
 
 #include "afdlink/daemon/cli/daemon.h"
+#include "afdlink/daemon/cli/inline_listener.h"
 #include "afdlink/daemon/server/poller_threads.h"
 #include "afdlink/proto/socket_network.h"
 
@@ -101,6 +102,7 @@ void run_server(const ServerFlags& flags) {
   Server server(network, preferred, poller,
                 {flags.scheduler, node, socket, HostPort{hosts.bound, flags.port}.text(), format_cpu_list(claim.cpus()),
                  flags.memory_per_user, hosts.advertised});
+  const InlineListener inline_listener(network.loop(), socket);
   pin_this_thread(control_cpus);
   announce_listening(socket);
   network.loop().run();
