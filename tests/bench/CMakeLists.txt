@@ -12,6 +12,7 @@ endfunction()
 afdlink_benchmark(afdlink)
 afdlink_benchmark(failover)
 afdlink_benchmark(floor)
+afdlink_benchmark(interfaces afdlink::afdlink)
 afdlink_benchmark(mpi MPI::MPI_CXX)
 afdlink_benchmark(ucx PkgConfig::ucx)
 
