@@ -5,6 +5,7 @@ VENV := build/venv
 PYTHON := PYTHONPATH=$(CURDIR)/build/release/python $(VENV)/bin/python
 WITH_PYTHON := -DAFDLINK_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
 NO_GPU := -DAFDLINK_CUDA_TARGETS= -DAFDLINK_HIP_TARGETS=
+SANITIZED := -DAFDLINK_TESTS=ON $(NO_GPU) -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
 EVERYTHING := -DAFDLINK_TESTS=ON -DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON)
 
 ifeq ($(shell command -v nvcc)$(wildcard /usr/local/cuda)$(CUDA_HOME),)
@@ -15,12 +16,14 @@ endif
 configure = cmake -S . -B build/$(1) -G Ninja -DCMAKE_CXX_COMPILER_LAUNCHER=ccache $(2)
 compile = $(call configure,$(1),$(2)) && cmake --build build/$(1) --parallel $(JOBS) $(3)
 files = $(shell git ls-files --cached --others --exclude-standard $(1))
-SCRIPTS := .ci/run deploy/install-deps tests/rdma/guest tests/rdma/init tests/rdma/suite tests/gpu/pack-kit tests/gpu/run
+SOURCES = $(call files,'*.c' '*.cc' '*.cu' '*.h')
+SCRIPTS := .ci/run deploy/install-deps tests/rdma/guest tests/rdma/init tests/rdma/suite tests/rdma/namespaces \
+  tests/bench/perftest tests/gpu/pack-kit tests/gpu/run
 
 .PHONY: build demo install test sanitize lint format bench clean deps-build deps-test deps-bench deps-lint
 
 build: deps-build
-	$(call compile,release,,--target afdlink gpu_modules)
+	$(call compile,release,,--target afdlink afdlink_c gpu_modules)
 
 demo: build
 	build/release/bin/afdlink demo
@@ -34,30 +37,33 @@ test: deps-test $(VENV)/ready $(CUDA)
 	$(PYTHON) -m pytest
 
 sanitize: deps-test
-	$(call compile,asan,-DAFDLINK_TESTS=ON $(NO_GPU) -DCMAKE_BUILD_TYPE=None "-DAFDLINK_SANITIZE=address$(comma)undefined")
+	$(call compile,asan,$(SANITIZED) "-DAFDLINK_SANITIZE=address$(comma)undefined")
 	ctest --test-dir build/asan --output-on-failure
-	$(call compile,tsan,-DAFDLINK_TESTS=ON $(NO_GPU) -DCMAKE_BUILD_TYPE=None -DAFDLINK_SANITIZE=thread)
+	$(call compile,tsan,$(SANITIZED) -DAFDLINK_SANITIZE=thread)
 	TSAN_OPTIONS=halt_on_error=1 setarch -R ctest --test-dir build/tsan --output-on-failure
 
 lint: deps-test deps-bench deps-lint $(VENV)/ready
-	@clang-format-16 --dry-run --Werror $(call files,'*.cc' '*.cu' '*.h')
+	@clang-format-16 --dry-run --Werror $(SOURCES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	shellcheck $(SCRIPTS)
-	$(call configure,lint,$(EVERYTHING) $(NO_GPU))
+	$(call configure,lint,$(EVERYTHING) $(NO_GPU) -DAFDLINK_UNITY_TESTS=OFF)
 	@echo $(call files,'*.cc') | xargs -n 1 -P $(JOBS) clang-tidy-16 -p build/lint --quiet
 	clang-tidy-16 --quiet kernels/gpu/module.cu -- -x hip --cuda-host-only --rocm-path=/usr -nogpulib -std=c++20 \
 	  -Ibuild/lint/include/kernels -Ibuild/lint/include/layout
+	clang-tidy-16 --quiet client/c/examples/exchange.c -- -std=c99 -Ibuild/lint/include/c
 
 format: deps-lint $(VENV)/ready
-	@clang-format-16 -i $(call files,'*.cc' '*.cu' '*.h')
+	@clang-format-16 -i $(SOURCES)
 	$(VENV)/bin/ruff format .
 
 bench: deps-bench $(VENV)/ready
 	$(call compile,release,-DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON))
 	$(PYTHON) tests/bench/compare.py build/release/bin $(BENCH_FLAGS)
+	$(PYTHON) tests/bench/interfaces.py build/release/bin
 	build/release/bin/bench_failover build/release/bin/afdlink
+	tests/rdma/guest tests/bench/perftest build/release/bin
 
 clean:
 	rm -rf build

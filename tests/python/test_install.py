@@ -20,6 +20,9 @@ except afdlink.Unavailable as error:
 
 def run(*command, cwd):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    # With the same relative paths as build/release, most of its objects come from the compiler's cache.
+    environment |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_NOHASHDIR": "1", "SKBUILD_BUILD_DIR": "build/pip"}
+    environment |= {"TMPDIR": os.fspath(cwd), "CCACHE_BASEDIR": os.fspath(cwd)} if "install" in command else {}
     done = subprocess.run(
         command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -32,10 +35,16 @@ def test_pip_install_gives_the_package_and_the_command(tmp_path, source):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv, cwd=tmp_path)
     install = [venv / "bin/pip", "install", "--no-deps", "--verbose"]
+    repository = shutil.copytree(ROOT, tmp_path / "repository", ignore=shutil.ignore_patterns("build", ".git"))
     if source == "checkout":
-        run(*install, ROOT, cwd=tmp_path)
+        run(
+            *install,
+            "-Ccmake.define.AFDLINK_CUDA_TARGETS=90",
+            "-Ccmake.define.AFDLINK_HIP_TARGETS=",
+            repository,
+            cwd=tmp_path,
+        )
     else:
-        repository = shutil.copytree(ROOT, tmp_path / "repository", ignore=shutil.ignore_patterns("build", ".git"))
         for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
             run("git", *step, cwd=repository)
         without = [f"-Ccmake.define.AFDLINK_{option}" for option in ("VERBS=OFF", "CUDA_TARGETS=", "HIP_TARGETS=")]
