@@ -26,6 +26,9 @@ set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
 
 # Results are specified to the bit, so the compiler may not fuse a multiply with an add.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
+if(CMAKE_UNITY_BUILD)  # GCC then takes each source file for a header.
+  add_compile_options(-Wno-subobject-linkage)
+endif()
 if(AFDLINK_SANITIZE)
   add_compile_options(-fsanitize=${AFDLINK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
   add_link_options(-fsanitize=${AFDLINK_SANITIZE})

@@ -291,9 +291,8 @@ class InlineRank {
     const std::vector<Tensor> like = fields.tensors();
     check_range("the number of a routed answer's tensors", std::ssize(like), 1, 1);
     frames_.expect_payload(like);
-    const Tensor needed{this, dtype_of(ffn_->group().dtype), batch.shapes().outputs()};
-    expect_tensor("y", {needed.data, like[0].dtype, like[0].shape}, needed.dtype, needed.shape);
     const std::vector<MutableTensor> y = place(like, kMaxOutboxBytes);
+    expect_tensor("y", y[0], dtype_of(ffn_->group().dtype), batch.shapes().outputs());  // Before it takes up memory.
     frames_.read_into(y);
     ffn_->respond(batch, y[0]);
   }

@@ -21,9 +21,8 @@ std::vector<Setting> settings();
 // A CPU rank reads device memory only through a NIC with GPUDirect, which a real GPU here may lack.
 std::vector<Setting> settings_beside_cpu_ranks();
 
-#define FOR_EACH_SETTING(Suite, settings)                                        \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(settings), \
-                           [](const auto& test) { return test.param.name(); })
+#define FOR_EACH_SETTING(Suite, settings) \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(settings), ::testing::PrintToStringParamName())
 
 // A GPU rank with a stream of its own. The rank goes first, which ends its waits.
 template <typename Rank>
