@@ -92,12 +92,12 @@ TEST_P(HotPath, MillionExchangesLeaveMemoryAndDescriptorsFlat) {
   exchange(1000);
   const std::vector<int64_t> pages = for_each_process(resident_pages);
   const std::vector<int64_t> descriptors = for_each_process(open_descriptors);
-  exchange(fabric_named(GetParam()).transport != "tcp" || kSanitized ? 2000
-                                                                     : 333'334);  // Fewer where each takes far longer.
+  const bool slow = fabric_named(GetParam()).transport != "tcp" || kSanitized;
+  exchange(slow ? 2000 : 333'334);
   EXPECT_THAT(for_each_process(open_descriptors), ::testing::Pointwise(::testing::Le(), descriptors));
   // A sanitizer's own memory grows, and ASan looks for leaks itself.
   for (size_t i = 0; i < pages.size() && !kSanitized; ++i)
-    EXPECT_LE(for_each_process(resident_pages)[i], pages[i] + 64);
+    EXPECT_LE(for_each_process(resident_pages)[i], pages[i] + 64) << "process " << i;
 }
 
 TEST_P(HotPath, RanksThatLeaveGiveBackEveryDescriptor) {
