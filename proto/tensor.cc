@@ -50,9 +50,9 @@ std::string to_string(Dtype dtype) {
 Dtype parse_dtype(std::string_view name) {
   if (const auto* known = std::ranges::find(kNames, name, &Named::name); known != kNames.end()) return known->dtype;
   Dtype dtype;
+  const std::string text(name);
   // NOLINTNEXTLINE(cert-err34-c): a number that is out of range does not come back the same.
-  const int fields =
-      std::sscanf(std::string(name).c_str(), "dlpack:%hhu:%hhu:%hu", &dtype.code, &dtype.bits, &dtype.lanes);
+  const int fields = std::sscanf(text.c_str(), "dlpack:%hhu:%hhu:%hu", &dtype.code, &dtype.bits, &dtype.lanes);
   if (fields == 3 && name == fmt::format("dlpack:{}:{}:{}", dtype.code, dtype.bits, dtype.lanes)) return dtype;
   throw InvalidArgument("a dtype must be named as in float32, or as dlpack:CODE:BITS:LANES");
 }
