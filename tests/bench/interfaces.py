@@ -5,6 +5,7 @@ the median of each round's ratio. It needs two idle cores.
 """
 
 import argparse
+import mmap
 import os
 import statistics
 import subprocess
@@ -24,7 +25,10 @@ def python_calls(socket, routed, tokens):
     group = afdlink.Group("bench", 1, 1, HIDDEN, tokens, stages=1, moe=afdlink.Moe(EXPERTS, TOPK, "fp8_e4m3"))
     x = torch.randn(tokens, HIDDEN).bfloat16()
     weights, ids = torch.rand(tokens, EXPERTS).topk(TOPK)
-    y = torch.ones(tokens * TOPK, HIDDEN).bfloat16()
+    ids = ids.int()
+    memory = mmap.mmap(-1, 2 * tokens * TOPK * HIDDEN, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)  # As the C++ contestant's expert outputs are.
+    y = torch.frombuffer(memory, dtype=torch.bfloat16).view(-1, HIDDEN).fill_(0.75)
     with afdlink.Attention(group, 0, socket) as attention, afdlink.Ffn(group, 0, socket) as ffn:
         attention.wait_ready()
         cpus = os.sched_getaffinity(0)

@@ -184,6 +184,7 @@ TEST_P(Stranger, CannotJoinSeeOrDrainAnotherUsersGroupOrPoseAsAServer) {
   const std::string scheduler = cluster().scheduler_address();
   prepare([&] {
     EXPECT_ERROR(Unavailable, attention(group), "belongs to user 0");
+    EXPECT_ERROR(Unavailable, Attention(group, 0, {.socket = socket(Role::kAttention), .for_user = 0}), "for another");
     EXPECT_THAT(query_scheduler(scheduler).groups, IsEmpty());
     EXPECT_ERROR(Unavailable, query_scheduler(scheduler, Drain{group.name, 0}), "no FFN rank of yours");
     EXPECT_ERROR(Unavailable, query_scheduler(scheduler, Node{.name = "impostor"}), "the scheduler's user");
