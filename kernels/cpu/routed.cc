@@ -58,6 +58,7 @@ void gather_rows(const afdlink_plan& plan, Layout layout, std::byte* tokens, std
 void transpose_scales(const afdlink_plan& plan, const RowTargets& targets, uint32_t unit, int64_t first, int64_t end) {
   constexpr int64_t kRows = kCacheLine / sizeof(uint32_t);
   const uint64_t words = plan.format.scale_bytes / sizeof(uint32_t);
+  const uint64_t stride = targets.scale_stride;
   for (; first < end; first += kRows) {
     const int64_t rows = std::min(kRows, end - first);
     std::array<const uint32_t*, kRows> sources;
@@ -69,7 +70,11 @@ void transpose_scales(const afdlink_plan& plan, const RowTargets& targets, uint3
               : reinterpret_cast<const uint32_t*>(afdlink_plan_row(&plan, sender, token) + plan.format.scales_offset);
     }
     uint32_t* column = reinterpret_cast<uint32_t*>(targets.scales) + targets.first_scale_word(first, words);
-    for (uint64_t word = 0; word < words; ++word, column += targets.scale_stride) {
+    if (rows == 1 && sources[0] != nullptr) {  // Most of a small masked batch's experts.
+      for (uint64_t word = 0; word < words; ++word) column[word * stride] = sources[0][word];
+      continue;
+    }
+    for (uint64_t word = 0; word < words; ++word, column += stride) {
       for (int64_t i = 0; i < rows; ++i) column[i] = sources[i] == nullptr ? unit : sources[i][word];
     }
   }
