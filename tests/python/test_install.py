@@ -22,7 +22,9 @@ def run(*command, cwd):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     # With the same relative paths as build/release, most of its objects come from the compiler's cache.
     environment |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_NOHASHDIR": "1", "SKBUILD_BUILD_DIR": "build/pip"}
-    environment |= {"TMPDIR": os.fspath(cwd), "CCACHE_BASEDIR": os.fspath(cwd)} if "install" in command else {}
+    environment |= (
+        {"CXX": "c++", "TMPDIR": os.fspath(cwd), "CCACHE_BASEDIR": os.fspath(cwd)} if "install" in command else {}
+    )
     done = subprocess.run(
         command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
