@@ -25,8 +25,9 @@ Topology::Topology(Detail detail, const std::string& xml) : topology_(nullptr, h
   hwloc_topology_t raw = nullptr;
   checked(hwloc_topology_init(&raw), "start hwloc");
   topology_.reset(raw);
-  // hwloc's GPU back ends would load a GPU runtime.
-  for (const char* component : {"cuda", "nvml", "rsmi", "levelzero", "opencl", "gl"}) {
+  // hwloc's GPU back ends would load a GPU runtime. Its pci plugin only adds names to what it finds in sysfs, and leaks
+  // the list of them.
+  for (const char* component : {"cuda", "nvml", "rsmi", "levelzero", "opencl", "gl", "pci"}) {
     hwloc_topology_set_components(raw, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
   }
   // Processes in different cpusets must agree on each core's id, so look at the whole machine.
