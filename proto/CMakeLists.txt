@@ -5,7 +5,7 @@ target_link_libraries(afdlink_proto PUBLIC afdlink::base PRIVATE nlohmann_json::
 # The kernels may see the formats of a block and nothing else of this folder.
 add_library(afdlink_layout INTERFACE)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/layout/afdlink/proto)
-foreach(header header.h layout.h plan.h)
+foreach(header header.h layout.h plan.h timing.h)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${header} ${PROJECT_BINARY_DIR}/include/layout/afdlink/proto/${header} SYMBOLIC)
 endforeach()
 target_include_directories(afdlink_layout INTERFACE ${PROJECT_BINARY_DIR}/include/layout)

@@ -17,10 +17,15 @@ OutboxLayout mirror_layout(const Group& group, Role writer) {
 
 OutboxLayout outbox_layout(const Group& group, Role writer) {
   OutboxLayout layout = mirror_layout(group, writer);
-  if (writer == Role::kFfn) {
-    layout.blocks *= group.attention_ranks;
-  } else if (group.moe) {
-    layout.rows_per_block = group.max_tokens;
+  if (writer == Role::kAttention) {
+    layout.rows_per_block = group.moe ? group.max_tokens : 0;
+    layout.log_words = group.stages * stage_log(group).words();
+    return layout;
+  }
+  layout.blocks *= group.attention_ranks;
+  if (group.moe) {
+    for (const std::vector<int>& experts : group.moe->placement)
+      layout.log_words = std::max(layout.log_words, experts.size());
   }
   return layout;
 }

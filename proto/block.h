@@ -57,6 +57,9 @@ class alignas(128) HeaderSlot {
   // For a reply block's owner: the tickets of the requests that it last took and answered there.
   std::atomic<uint64_t>& taken() { return taken_; }
   std::atomic<uint64_t>& answered() { return answered_; }
+  // In an FFN rank's first slot: not zero while it waits for the replies of its reduce group.
+  std::atomic<uint64_t>& summing() { return summing_; }
+  bool is_summing() const { return summing_.load() != 0; }
 
  private:
   void load_words(Header& header, size_t first, size_t end) const {
@@ -72,12 +75,14 @@ class alignas(128) HeaderSlot {
   alignas(128) std::atomic<uint64_t> closed_;  // Apart, so that closing does not disturb those who poll.
   std::atomic<uint64_t> taken_;
   std::atomic<uint64_t> answered_;
+  std::atomic<uint64_t> summing_;
 
   static void check_layout() {
     static_assert(offsetof(HeaderSlot, words_) == SlotWords::kHeader * 8);
     static_assert(offsetof(HeaderSlot, closed_) == SlotWords::kClosed * 8);
     static_assert(offsetof(HeaderSlot, taken_) == SlotWords::kTaken * 8);
     static_assert(offsetof(HeaderSlot, answered_) == SlotWords::kAnswered * 8);
+    static_assert(offsetof(HeaderSlot, summing_) == SlotWords::kSumming * 8);
   }
 };
 static_assert(sizeof(HeaderSlot) == SlotWords::kSize * 8);
@@ -89,6 +94,17 @@ struct alignas(64) Dependence {
   std::atomic<uint64_t> readers;  // Of the open request.
 };
 
+// What a rank has met with since it attached.
+struct Tally {
+  // An attention rank's waits that ended in Timeout, PeerLost and RemoteError.
+  std::atomic<uint64_t> timeouts;
+  std::atomic<uint64_t> losses;
+  std::atomic<uint64_t> remote_errors;
+  // The replies that an FFN rank was to sum for its reduce group: those that it did, and those that went one by one.
+  std::atomic<uint64_t> sums;
+  std::atomic<uint64_t> missed_sums;
+};
+
 // The start of a control area. Only its owner writes it, except that others ring its bell.
 struct ControlHead {
   alignas(128) uint32_t format_version;
@@ -97,18 +113,21 @@ struct ControlHead {
   alignas(128) std::atomic<uint64_t> publications;
   // Only its owner reads these. They are here because its GPU may be the one that writes them.
   alignas(128) std::array<Dependence, kMaxStages> dependences;
+  alignas(128) Tally tally;
 };
-static_assert(sizeof(ControlHead) == 1408 && offsetof(ControlHead, publications) == 256);
+static_assert(sizeof(ControlHead) == 1536 && offsetof(ControlHead, publications) == 256);
 
 // An attention rank has a block per stage. An FFN rank has `stages` consecutive blocks per attention rank.
 struct OutboxLayout {
   uint64_t blocks = 0;
   uint64_t block_bytes = 0;
   uint64_t rows_per_block = 0;  // For which the control area lists the readers; zero for replies and mirrors.
+  uint64_t log_words = 0;
 
   uint64_t outbox_bytes() const { return blocks * block_bytes; }
   uint64_t control_bytes() const {
-    return sizeof(ControlHead) + blocks * (sizeof(HeaderSlot) + rows_per_block * sizeof(uint64_t));
+    return sizeof(ControlHead) + blocks * (sizeof(HeaderSlot) + rows_per_block * sizeof(uint64_t)) +
+           log_words * sizeof(uint64_t);
   }
 };
 
@@ -123,7 +142,9 @@ inline uint64_t first_block(const Group& group, Role writer, int reader) {
   return writer == Role::kFfn ? static_cast<uint64_t>(reader) * group.stages : 0;
 }
 
-// A mapped control area: ControlHead, HeaderSlot[blocks], then uint64_t[blocks][rows_per_block].
+inline StageLog stage_log(const Group& group) { return {static_cast<uint64_t>(group.ffn_ranks)}; }
+
+// A mapped control area: ControlHead, HeaderSlot[blocks], the log, then uint64_t[blocks][rows_per_block].
 class ControlArea {
  public:
   static Fd create(const OutboxLayout& layout);
@@ -136,9 +157,12 @@ class ControlArea {
   HeaderSlot& slot(uint64_t block) const {
     return reinterpret_cast<HeaderSlot*>(mapping_.data() + sizeof(ControlHead))[block];
   }
+  // An attention rank has a StageLog per stage here, and an FFN rank the number of tokens that each local expert has
+  // had.
+  std::atomic<uint64_t>* log() const { return reinterpret_cast<std::atomic<uint64_t>*>(&slot(layout_.blocks)); }
   // For each row of a routed request, the mask of FFN ranks that need it. The server chooses byte ranges from these.
   uint64_t* row_readers(uint64_t block) const {
-    return reinterpret_cast<uint64_t*>(&slot(layout_.blocks)) + block * layout_.rows_per_block;
+    return reinterpret_cast<uint64_t*>(log() + layout_.log_words) + block * layout_.rows_per_block;
   }
 
  private:

@@ -7,6 +7,7 @@
 #include <array>
 #include <span>
 
+#include "afdlink/base/bits.h"
 #include "afdlink/base/error.h"
 #include "afdlink/proto/block.h"
 
@@ -56,6 +57,21 @@ void check_placement(const Moe& moe, int ranks) {
   }
 }
 
+// Sorts them and drops those of one rank, so that specs that mean the same are equal.
+void normalise_reduce_groups(std::vector<std::vector<int>>& groups, int ranks) {
+  uint64_t listed = 0;
+  for (std::vector<int>& members : groups) {
+    for (const int rank : members) {
+      check_range("a rank in reduce_groups", rank, 0, ranks - 1);
+      if ((listed & bit(rank)) != 0) throw InvalidArgument("reduce_groups lists ffn {} twice", rank);
+      listed |= bit(rank);
+    }
+    std::ranges::sort(members);
+  }
+  std::erase_if(groups, [](const std::vector<int>& members) { return members.size() < 2; });
+  std::ranges::sort(groups);
+}
+
 // Every field as text, with `moe` ahead of those that exist only with it.
 std::vector<std::pair<std::string, std::string>> fields(const Group& group) {
   std::vector<std::pair<std::string, std::string>> all;
@@ -74,6 +90,7 @@ std::vector<std::pair<std::string, std::string>> fields(const Group& group) {
   add("topk", group.moe->topk);
   add("wire", to_string(group.moe->wire));
   add("activation", group.moe->activation);
+  add("reduce_groups", group.moe->reduce_groups);
   for (size_t rank = 0; rank < group.moe->placement.size(); ++rank) {
     add(fmt::format("placement[{}]", rank), fmt::format("[{}]", fmt::join(group.moe->placement[rank], ", ")));
   }
@@ -102,6 +119,7 @@ Group resolved(Group group) {
     }
     if (moe.placement.empty()) moe.placement = contiguous_placement(moe.experts, group.ffn_ranks);
     check_placement(moe, group.ffn_ranks);
+    normalise_reduce_groups(moe.reduce_groups, group.ffn_ranks);
   }
 
   const auto check_bytes = [](std::string_view what, uint64_t bytes) {
@@ -130,6 +148,18 @@ RoutedLayout routed_layout(const Group& group) {
           .topk = static_cast<uint64_t>(group.moe ? group.moe->topk : 0),
           .dtype = group.dtype,
           .wire = group.moe ? group.moe->wire : Wire::kUnchanged};
+}
+
+ReduceGroups reduce_groups(const Group& group) {
+  ReduceGroups masks;
+  for (int rank = 0; rank < kMaxFfnRanks; ++rank) masks[rank] = bit(rank);
+  if (!group.moe) return masks;
+  for (const std::vector<int>& members : group.moe->reduce_groups) {
+    for (const int rank : members) {
+      for (const int fellow : members) masks[rank] |= bit(fellow);
+    }
+  }
+  return masks;
 }
 
 uint64_t capacity(const Group& group, int ffn_rank, int align, Layout layout) {

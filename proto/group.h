@@ -30,6 +30,8 @@ struct Moe {
   // Each FFN rank's expert ids. An id on several ranks has replicas. Empty deals out contiguous runs.
   std::vector<std::vector<int>> placement;
   std::string activation = "silu";  // Only compared between ranks, so any name will do.
+  // Disjoint lists of FFN ranks, usually those of a node, whose replies are summed before they travel.
+  std::vector<std::vector<int>> reduce_groups;
 };
 
 struct Group {
@@ -58,6 +60,9 @@ std::optional<std::string> difference(const Group& ours, const Group& theirs);
 
 // In a group without `moe`, topk is zero.
 RoutedLayout routed_layout(const Group& group);
+
+// For each FFN rank, the ranks of its reduce group, or else only itself.
+ReduceGroups reduce_groups(const Group& group);
 
 // The most rows that a batch on this FFN rank can have.
 uint64_t capacity(const Group& group, int ffn_rank, int align = 1, Layout layout = Layout::kContiguous);

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "afdlink/proto/timing.h"
+
 namespace afdlink {
 
 enum class Kind : uint8_t {
@@ -21,10 +23,13 @@ struct HeaderFields {
   uint64_t incarnation = 0;
   // A request's readers (in a mirror, those whose rows it holds), or a reply's contributors: a mask of FFN ranks.
   uint64_t ranks = 0;
-  int64_t posted_ns = 0;  // When the request appeared on this node. Zero from a GPU, which has another clock.
+  int64_t posted_ns = 0;  // When it appeared on this node. Zero from a GPU, which has another clock.
+  PairTimes times;
   int32_t layer = 0;
   uint32_t count = 0;  // Tokens, reply rows, tensors, or bytes of the reason.
-  uint64_t payload_bytes : 48 = 0;
+  uint64_t payload_bytes : 46 = 0;
+  uint64_t mirrored : 1 = 0;  // It came over a link.
+  uint64_t offered : 1 = 0;   // A reply that need not travel if its reduce group's sum does.
   Kind kind : 8 = Kind::kNone;
   uint64_t detail_words : 8 = 0;
 };
@@ -40,7 +45,7 @@ struct Header : HeaderFields {
 
   constexpr size_t used_words() const { return kFixedWords + detail_words; }
 };
-static_assert(std::is_trivially_copyable_v<Header> && sizeof(HeaderFields) == 48 && sizeof(Header) == 624);
+static_assert(std::is_trivially_copyable_v<Header> && sizeof(HeaderFields) == 56 && sizeof(Header) == 632);
 
 // Where things lie in a HeaderSlot (see block.h), in 64-bit words. The sequence lock is word zero.
 struct SlotWords {
@@ -49,6 +54,7 @@ struct SlotWords {
   static constexpr size_t kClosed = 80;
   static constexpr size_t kTaken = 81;
   static constexpr size_t kAnswered = 82;
+  static constexpr size_t kSumming = 83;
   static constexpr size_t kSize = 96;
 };
 

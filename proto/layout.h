@@ -4,6 +4,7 @@
 // Reply:   one row of `hidden` values for each token that had a route to the replying rank, in token order.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -91,6 +92,18 @@ struct RoutedLayout {
     return {value_bytes(), scales_offset(), scale_bytes(), row_stride(), plain_row_bytes()};
   }
 };
+
+// ---- Reduce groups. Their sum has a row for each token that had a route to any member, in token order.
+
+using ReduceGroups = std::array<uint64_t, kMaxFfnRanks>;
+
+// The member that sums the replies to one sender, as a mask. Dealing the senders out spreads them over the NICs.
+constexpr uint64_t summer_of(uint64_t members, uint32_t sender) {
+  uint32_t count = 0;
+  for (uint64_t rest = members; rest != 0; rest &= rest - 1) ++count;
+  for (uint32_t skipped = sender % count; skipped != 0; --skipped) members &= members - 1;
+  return members & -members;
+}
 
 // ---- How an FFN rank's batch is laid out
 

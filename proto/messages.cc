@@ -34,13 +34,13 @@ template <typename Empty>
   requires std::is_empty_v<Empty>
 static void from_json(const json& /*in*/, Empty& /*message*/) {}
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moe, experts, topk, wire, placement, activation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moe, experts, topk, wire, placement, activation, reduce_groups)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, name, attention_ranks, ffn_ranks, hidden, max_tokens, stages, dtype, moe,
                                    request_bytes, reply_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Refusal, code, reason, incarnation)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Memory, device, domain, reason, pci)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, group, role, rank, incarnation, held, user, drain, memory, for_user)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect, drain, on_device, from_gpu)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect, drain, on_device, from_gpu, fellow)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trouble, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, pci)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RailTraffic, name, bytes, work_requests, doorbells, flushes)

@@ -90,6 +90,7 @@ struct Peer {
   // Of the memory that comes with it:
   bool on_device = false;  // The outbox is a handle to import.
   bool from_gpu = false;   // Its writer cannot ring a bell.
+  bool fellow = false;     // It is not of the other role, but in this rank's reduce group and domain.
 
   bool operator==(const Peer&) const = default;
 };

@@ -38,6 +38,7 @@ struct ServerFlags : DaemonFlags {
   std::string host;
   std::string advertise;
   uint16_t port = 0;
+  std::string metrics;
   uint64_t memory_per_user = installed_memory() / 2;
 };
 void run_server(const ServerFlags& flags);
@@ -89,6 +90,30 @@ struct StatusFlags : ToolFlags {
   bool watch = false;
 };
 void run_status(const StatusFlags& flags);
+
+struct TraceFlags : ToolFlags {
+  std::string output = "afdlink-trace.json";
+  double seconds = 2;
+  std::string group;
+};
+void run_trace(const TraceFlags& flags);
+
+struct BenchFlags : ClusterFlags {
+  std::string exchange = "both";
+  std::vector<int> tokens{1, 8, 32, 128, 1024};
+  int hidden = 7168;
+  int topk = 8;
+  std::string wire = "fp8_e4m3";
+  int attention = 1;
+  int ffn = 1;
+  bool reduce = false;
+  double seconds = 0.5;
+  // On a running cluster:
+  std::vector<std::string> sockets;
+  std::string role = "both";
+  std::string group = "bench";
+};
+void run_bench(const BenchFlags& flags);
 
 struct DrainFlags : ToolFlags {
   std::string group;

@@ -106,6 +106,8 @@ void add_daemons(CLI::App& app) {
   server->add_option("--socket", flags->socket, "Where ranks attach (default: server.sock in the runtime directory)")
       ->type_name("PATH");
   add_network_flags(server, *flags);
+  server->add_option("--metrics", flags->metrics, "Where to serve Prometheus metrics (default: nowhere)")
+      ->type_name("HOST:PORT");
   server
       ->add_option("--memory-per-user", flags->memory_per_user,
                    "For one user's blocks and mirrors (default: half the memory)")
@@ -144,6 +146,34 @@ void add_status(CLI::App& app) {
   status->add_flag("--watch", flags->watch, "Repeat every second");
 }
 
+void add_trace(CLI::App& app) {
+  const auto [trace, flags] = add_command(app, "trace", "Record the cluster's exchanges for Perfetto", run_trace);
+  add_tool_flags(trace, *flags);
+  trace->add_option("--output", flags->output, "The file to write")->type_name("FILE");
+  trace->add_option("--seconds", flags->seconds, "How long to record")->check(CLI::Range(0.1, 60.0));
+  trace->add_option("--group", flags->group, "Only this group")->type_name("NAME");
+}
+
+void add_bench(CLI::App& app) {
+  const auto [bench, flags] = add_command(app, "bench", "Time round trips over a range of sizes", run_bench);
+  bench->add_option("--exchange", flags->exchange, "Which to time")->check(CLI::IsMember({"dense", "routed", "both"}));
+  bench->add_option("--tokens", flags->tokens, "The sizes, in tokens per attention rank")->delimiter(',');
+  bench->add_option("--hidden", flags->hidden, "Values per token");
+  bench->add_option("--topk", flags->topk, "Experts per token, of 256");
+  bench->add_option("--wire", flags->wire, "The routed exchange's wire format, or none");
+  bench->add_option("--attention", flags->attention, "Attention ranks");
+  bench->add_option("--ffn", flags->ffn, "FFN ranks");
+  bench->add_flag("--reduce", flags->reduce, "Make each node's FFN ranks a reduce group");
+  bench->add_option("--seconds", flags->seconds, "For each size and exchange")->check(CLI::Range(0.01, 600.0));
+  bench->add_option("--socket", flags->sockets, "Use these running servers in place of a private cluster")
+      ->type_name("PATH")
+      ->default_str("");
+  bench->add_option("--role", flags->role, "The ranks to run here; run the others on another node of a running cluster")
+      ->check(CLI::IsMember({"attention", "ffn", "both"}));
+  bench->add_option("--group", flags->group, "The name of its group")->type_name("NAME");
+  add_cluster_flags(bench, *flags);
+}
+
 void add_drain(CLI::App& app) {
   const auto [drain, flags] =
       add_command(app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", run_drain);
@@ -177,6 +207,8 @@ int run(int argc, char** argv) {
   add_up(app);
   add_demo(app);
   add_status(app);
+  add_trace(app);
+  add_bench(app);
   add_drain(app);
   add_doctor(app);
   add_inline_rank(app);

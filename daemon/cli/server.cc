@@ -6,6 +6,7 @@
 
 #include "afdlink/daemon/cli/daemon.h"
 #include "afdlink/daemon/cli/inline_listener.h"
+#include "afdlink/daemon/server/metrics.h"
 #include "afdlink/daemon/server/poller_threads.h"
 #include "afdlink/proto/socket_network.h"
 
@@ -102,6 +103,7 @@ void run_server(const ServerFlags& flags) {
   Server server(network, preferred, poller,
                 {flags.scheduler, node, socket, HostPort{hosts.bound, flags.port}.text(), format_cpu_list(claim.cpus()),
                  flags.memory_per_user, hosts.advertised});
+  const MetricsEndpoint metrics(flags.metrics, network.loop(), server);
   const InlineListener inline_listener(network.loop(), socket);
   pin_this_thread(control_cpus);
   announce_listening(socket);

@@ -1,6 +1,7 @@
 #include "afdlink/daemon/cli/workload.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 #include <numbers>
@@ -167,6 +168,7 @@ std::vector<std::byte> expected_result(const Group& group, int attention_rank, i
     for (const int id : group.moe->placement[ffn]) holders[id].push_back(ffn);
   }
 
+  const ReduceGroups groups = reduce_groups(group);
   std::vector<std::byte> result(tokens.values.size());
   std::vector<float> input(layout.hidden), reply(layout.hidden), total(layout.hidden), scales(layout.scale_count());
   std::vector<uint8_t> quantised(layout.hidden);
@@ -179,6 +181,7 @@ std::vector<std::byte> expected_result(const Group& group, int attention_rank, i
     }
     const Assignment assignment = assign(tokens, token, attention_rank, holders);
     std::ranges::fill(total, assignment.empty() ? 0.0F : -0.0F);  // The first reply is kept as it is, even a -0.
+    std::map<int, std::vector<float>> sums;                       // By the lowest rank of each reduce group.
     for (const auto& [ffn, picks] : assignment) {
       std::ranges::fill(reply, 0);
       for (const auto& [expert, weight] : picks) {
@@ -186,6 +189,11 @@ std::vector<std::byte> expected_result(const Group& group, int attention_rank, i
         reference::accumulate(layout.dtype, row.data(), weight, reply);
       }
       reference::narrow(layout.dtype, reply, row.data());
+      std::vector<float>& sum = sums.try_emplace(std::countr_zero(groups[ffn]), layout.hidden, -0.0F).first->second;
+      reference::accumulate(layout.dtype, row.data(), 1, sum);
+    }
+    for (const auto& [lowest, sum] : sums) {
+      reference::narrow(layout.dtype, sum, row.data());
       reference::accumulate(layout.dtype, row.data(), 1, total);
     }
     reference::narrow(layout.dtype, total, &result[token * row.size()]);
