@@ -11,9 +11,12 @@ Attachment::Attachment(Network& network, std::string socket, Claim claim, const 
       claim_(std::move(claim)),
       memory_(memory),
       accelerator_(accelerator),
-      unmapped_(claim_.group.ranks(other(claim_.role))),
       ticker_(network.every(kTick, [this] { tick(); })) {
-  change_view([&](View& view) { view.peers.resize(unmapped_.size()); });
+  change_view([&](View& view) {
+    view.peers.resize(claim_.group.ranks(other(claim_.role)));
+    if (fellows_of(claim_.group, claim_.role, claim_.rank) != 0) view.fellows.resize(claim_.group.ffn_ranks);
+    unmapped_.resize(view.peers.size() + view.fellows.size());
+  });
   if (accelerator != nullptr)
     accelerator_news_ = network.when_signalled(accelerator->news_fd(), [this] { follow_accelerator(); });
   try {
@@ -92,9 +95,9 @@ void Attachment::handle(const Message& message, std::vector<Fd>& descriptors) {
 }
 
 void Attachment::on_peer(const Peer& peer, std::vector<Fd>& descriptors) {
-  check_range("a peer's rank", peer.rank, 0, std::ssize(unmapped_) - 1);
+  check_range("a peer's rank", peer.rank, 0, std::ssize(peer.fellow ? view_->fellows : view_->peers) - 1);
   const auto blocks = peer.place == Place::kNowhere ? nullptr : std::make_shared<PeerBlocks>(claim_, peer, descriptors);
-  auto& backlog = unmapped_[peer.rank];
+  auto& backlog = unmapped_[(peer.fellow ? view_->peers.size() : 0) + peer.rank];
   if (accelerator_ == nullptr || (!blocks && backlog.empty())) return apply(peer, blocks);
   if (backlog.empty()) apply(peer, nullptr);  // A predecessor's loss must not wait: it is what frees the GPU.
   if (blocks) accelerator_->map(blocks);
@@ -121,7 +124,7 @@ void Attachment::follow_accelerator() {
 
 void Attachment::apply(const Peer& peer, const std::shared_ptr<const PeerBlocks>& blocks) {
   change_view([&](View& view) {
-    PeerView& known = view.peers[peer.rank];
+    PeerView& known = (peer.fellow ? view.fellows : view.peers)[peer.rank];
     if (blocks) {
       known = {Presence::kLive, peer.incarnation, peer.node, blocks};
     } else if (!known.blocks) {
@@ -158,7 +161,8 @@ void Attachment::change_view(const std::function<void(View&)>& change) {
   change(*next);
   ++next->version;
   const auto is_gpu = [](const PeerView& peer) { return peer.presence == Presence::kLive && peer.blocks->from_gpu(); };
-  longest_sleep_.store(std::ranges::any_of(next->peers, is_gpu) ? kGpuSleep : kMaxSleep);
+  const bool waits_on_gpu = std::ranges::any_of(next->peers, is_gpu) || std::ranges::any_of(next->fellows, is_gpu);
+  longest_sleep_.store(waits_on_gpu ? kGpuSleep : kMaxSleep);
   if (accelerator_ != nullptr) accelerator_->show(*next);
   std::shared_ptr<const View> previous;  // Unmapped outside the lock.
   {

@@ -58,7 +58,8 @@ class Attachment {
   std::atomic<State> state_ = State::kAttaching;
   std::atomic<Nanos> longest_sleep_ = kMaxSleep;
 
-  // By peer: what the server has said of it, held back in order behind blocks that the GPU cannot reach yet.
+  // By peer, and then by fellow: what the server has said of it, held back in order behind blocks that the GPU cannot
+  // reach yet.
   std::vector<std::deque<std::pair<Peer, std::shared_ptr<const PeerBlocks>>>> unmapped_;
   int mirrors_ordered_ = 0;
 

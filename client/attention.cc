@@ -5,6 +5,7 @@
 #include "afdlink/base/bits.h"
 #include "afdlink/client/arguments.h"
 #include "afdlink/client/request.h"
+#include "afdlink/client/stage_log.h"
 #include "afdlink/kernels/cpu/routed.h"
 #include "afdlink/proto/dense.h"
 
@@ -17,6 +18,9 @@ struct Stage {
     routes.resize(rank.group().max_tokens * rank.routed().topk);
     next_row_readers.resize(rank.group().moe ? rank.group().max_tokens : 0);
     row_readers = next_row_readers;
+    if (const std::optional<Moe>& moe = rank.group().moe) {
+      group_sums.resize(std::min<size_t>(moe->reduce_groups.size(), moe->topk / 2) * rank.routed().plain_row_bytes());
+    }
   }
 
   Request request;
@@ -27,6 +31,7 @@ struct Stage {
   std::vector<Route> routes;
   std::vector<uint64_t> next_row_readers;  // A dispatch that is refused leaves the open request's alone.
   std::vector<uint64_t> row_readers;
+  std::vector<std::byte> group_sums;
 
   std::array<MutableTensor, kMaxTensors> reserved;
 };
@@ -71,6 +76,7 @@ Attention& Attention::operator=(Attention&&) noexcept = default;
 Attention::~Attention() = default;
 
 Handle Attention::dispatch(const Tensor& x, const Tensor& ids, const Tensor& weights, const DispatchOptions& options) {
+  const Nanos started = now();
   const Rank& rank = impl_->rank;
   const kernels::Routing routing = check_dispatch(rank, x, ids, weights, options.scales);
   Stage& stage = impl_->stage(options.stage);
@@ -95,7 +101,7 @@ Handle Attention::dispatch(const Tensor& x, const Tensor& ids, const Tensor& wei
   header.ranks = stage.undrained | needed;
   header.count = routing.tokens;
   header.payload_bytes = rank.routed().request_bytes(routing.tokens);
-  return stage.request.post(header, needed);
+  return stage.request.post(header, needed, started);
 }
 
 void Attention::combine(const Handle& handle, const MutableTensor& out, TimeLimit timeout) {
@@ -108,21 +114,22 @@ void Attention::combine(const Handle& handle, const MutableTensor& out, TimeLimi
   expect_tensor("out", out, dtype_of(rank.group().dtype), {tokens, rank.group().hidden});
 
   const auto row_readers = std::span(stage.row_readers).first(tokens);
-  std::array<uint32_t, kMaxFfnRanks> rows{};
-  for (const uint64_t readers : row_readers) {
-    for (const int ffn : SetBits(readers)) ++rows[ffn];
-  }
+  const uint64_t replied = request.await_replies(rank.resolve(timeout));
   std::array<const std::byte*, kMaxFfnRanks> blocks{};
-  for (const int ffn : SetBits(request.await_replies(rank.resolve(timeout)))) {
+  kernels::Replies replies{.blocks = std::span(blocks).first(rank.peers())};
+  if (!rank.group().moe->reduce_groups.empty())
+    replies = {replies.blocks, &rank.reduce_groups(), request.summers(), stage.group_sums.data()};
+  const std::array<uint32_t, kMaxFfnRanks> rows = kernels::count_rows(row_readers, replies);
+  for (const int ffn : SetBits(replied)) {
     if (request.reply(ffn).count != rows[ffn]) request.reject_reply(ffn);
     blocks[ffn] = request.reply_blocks(ffn).payload(handle.stage);
   }
-  kernels::combine(rank.routed(), row_readers, std::span(blocks).first(rank.peers()),
-                   static_cast<std::byte*>(out.data));
+  kernels::combine(rank.routed(), row_readers, replies, static_cast<std::byte*>(out.data));
   request.finish();
 }
 
 Handle Attention::send(std::span<const Tensor> tensors, const SendOptions& options) {
+  const Nanos started = now();
   Stage& stage = impl_->stage(options.stage);
   const Request::Turn turn(stage.request);
   stage.request.check_free();
@@ -134,7 +141,7 @@ Handle Attention::send(std::span<const Tensor> tensors, const SendOptions& optio
 
   stage.request.give_up();
   plan.write(header);
-  return stage.request.post(header, header.ranks);
+  return stage.request.post(header, header.ranks, started);
 }
 
 Attention::Replies Attention::wait(const Handle& handle, TimeLimit timeout) {
@@ -171,6 +178,7 @@ Handle Attention::open_request(int stage) const {
 
 std::shared_ptr<const void> Attention::pin_replies(int stage) const { return impl_->stage(stage).request.last_view(); }
 void Attention::cancel(const Handle& handle) { impl_->stage(handle.stage).request.cancel(handle); }
+Timings Attention::timings(const Handle& handle) const { return read_timings(impl_->rank, handle); }
 const Group& Attention::group() const { return impl_->rank.group(); }
 void Attention::wait_ready(TimeLimit timeout) { impl_->rank.wait_ready(timeout); }
 void Attention::check() const { impl_->rank.check(); }

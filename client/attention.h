@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "afdlink/client/options.h"
+#include "afdlink/client/timings.h"
 
 namespace afdlink {
 
@@ -61,6 +62,9 @@ class Attention {
   Handle open_request(int stage) const;
   // Gives the request up, and ends another thread's wait for it. Does nothing if it is over already.
   void cancel(const Handle& handle);
+
+  // Of one of the last 127 requests that its stage has finished.
+  Timings timings(const Handle& handle) const;
 
   // Throws if the rank is closed or has been replaced.
   void check() const;

@@ -12,6 +12,7 @@ BatchState::BatchState(const Rank& rank)
   candidates.reserve(static_cast<size_t>(rank.peers()) * rank.group().stages);
   requests.reserve(rank.peers());
   tensors.reserve(rank.peers());
+  if (std::popcount(rank.reduce_groups()[rank.rank()]) > 1) row_writers.resize(rank.group().max_tokens);
 }
 
 void BatchState::list_tensors() {

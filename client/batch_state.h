@@ -23,7 +23,9 @@ struct Candidate {
 struct Taken {
   Header header;
   int stage = 0;
-  uint64_t rows = 0;  // That it adds to a routed batch.
+  Nanos queued{};
+  std::optional<Nanos> computed;  // When this rank's own rows were, if they wait to be summed.
+  uint64_t rows = 0;              // That it adds to a routed batch.
   std::array<Tensor, kMaxTensors> tensors;
 
   bool holds_reply_block = false;
@@ -37,18 +39,21 @@ struct BatchState {
   void list_tensors();
 
   ViewCache view;
+  ViewCache fellows;  // It may be newer.
   std::vector<Candidate> candidates;
   std::vector<uint8_t> wanted;   // By sender: this receive may serve it.
   std::vector<uint8_t> missing;  // By sender: the batch still lacks it.
 
   Kind kind = Kind::kNone;
   int layer = 0;
+  Nanos taken_at{};
   bool answered = true;
   bool planned = false;  // The caller has its plan.
   std::vector<OpenRequest> requests;
   std::vector<Taken> by_sender;
 
   kernels::PlanStorage routes;
+  std::vector<uint64_t> row_writers;  // Of a sum.
   std::optional<RowShapes> shapes;
   RowTensors gathered;
   Mapping sources;

@@ -13,6 +13,15 @@ void* room(Mapping& mapping, uint64_t bytes) {
   return mapping.data();
 }
 
+// Where this rank's rows for the sender go. Null if it has moved on.
+char* begin_rows(Inbox& inbox, BatchState& state, int sender) {
+  std::byte* block = inbox.begin_reply(state, sender);
+  const Taken& taken = state.by_sender[sender];
+  if (block != nullptr && inbox.summer().sums(sender, taken.header))
+    block = inbox.summer().own_rows(sender, taken.stage);
+  return reinterpret_cast<char*>(block);
+}
+
 }  // namespace
 
 Ffn::Ffn(const Group& group, int rank, const FfnOptions& options)
@@ -50,7 +59,13 @@ Batch Ffn::receive(const ReceiveOptions& options) {
   state.answered = state.planned = false;
   state.gathered = {};
   state.list_tensors();
-  if (batch.routed()) kernels::allocate_rows(plan, arrangement);
+  if (batch.routed()) {
+    kernels::allocate_rows(plan, arrangement);
+    for (int expert = 0; expert < plan.experts; ++expert) {
+      if (const int64_t count = plan.counts[expert]; count != 0)
+        rank.control().log()[expert].fetch_add(count, std::memory_order_relaxed);
+    }
+  }
   state.shapes = shapes_for(batch.routed() ? plan.rows : 0);
   if (batch.routed() && options.gather) {
     RowTensors own = batch.shapes().tensors();
@@ -85,8 +100,7 @@ void Ffn::respond(Batch& batch, const Tensor& y) {
 const afdlink_plan& Ffn::plan(Batch& batch) {
   BatchState& state = unanswered_rows(batch);
   for (const OpenRequest& request : state.requests) {
-    state.routes.plan.blocks[request.sender].reply =
-        reinterpret_cast<char*>(inbox_->begin_reply(state, request.sender));
+    state.routes.plan.blocks[request.sender].reply = begin_rows(*inbox_, state, request.sender);
   }
   state.planned = true;
   return state.routes.plan;
@@ -101,19 +115,33 @@ void Ffn::commit(Batch& batch) {
 // Without `y`, the replies are written already.
 void Ffn::answer_rows(BatchState& state, const std::byte* y) {
   const RoutedLayout& layout = inbox_->rank().routed();
+  Summer& summer = inbox_->summer();
   state.answered = true;
-  for (const OpenRequest& request : state.requests) {
-    afdlink_blocks& blocks = state.routes.plan.blocks[request.sender];
-    if (state.planned && blocks.reply == nullptr) continue;
-    blocks.reply = reinterpret_cast<char*>(inbox_->begin_reply(state, request.sender));
-    if (blocks.reply == nullptr) continue;
-    if (y != nullptr) kernels::reduce(layout, state.routes.plan, state.shapes->arrangement().layout, request.sender, y);
-    Header header;
-    header.kind = Kind::kRouted;
-    header.count = blocks.reply_rows;
-    header.payload_bytes = layout.reply_bytes(header.count);
-    inbox_->finish_reply(state, request.sender, header);
+  // Those that this rank sums come last, so that no other member waits behind them.
+  bool sums = false;
+  for (const bool own_turn : {false, true}) {
+    for (const auto& [sender, stage, layer] : state.requests) {
+      Taken& taken = state.by_sender[sender];
+      afdlink_blocks& blocks = state.routes.plan.blocks[sender];
+      if (summer.sums(sender, taken.header) != own_turn || (state.planned && blocks.reply == nullptr)) continue;
+      blocks.reply = begin_rows(*inbox_, state, sender);
+      if (blocks.reply == nullptr) continue;
+      if (y != nullptr) kernels::reduce(layout, state.routes.plan, state.shapes->arrangement().layout, sender, y);
+      if (own_turn) {
+        taken.computed = now();
+        sums = true;
+        continue;
+      }
+      Header header;
+      header.kind = Kind::kRouted;
+      header.count = blocks.reply_rows;
+      header.payload_bytes = layout.reply_bytes(header.count);
+      summer.offer(sender, taken.header, header);
+      inbox_->finish_reply(state, sender, header);
+      if (header.offered) summer.wake_summer(state, sender);
+    }
   }
+  if (sums) summer.answer(state);
 }
 
 void Ffn::respond(Batch& batch, std::span<const RankTensors> replies) {

@@ -18,6 +18,8 @@ struct FfnOptions : RankOptions {
   std::optional<uint64_t> max_batch_rows;
   // How long after the oldest request's arrival a batch that is formed on arrival waits for the other live senders.
   Seconds linger = 20us;
+  // How long `respond` waits for the other members of a reduce group. After that their replies travel one by one.
+  Seconds sum_wait = 100ms;
 };
 
 struct ReceiveOptions {

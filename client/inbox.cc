@@ -44,7 +44,8 @@ void throw_no_request(const Rank& rank, const View& view, Nanos timeout, std::op
 Inbox::Inbox(const Group& group, int rank, const FfnOptions& options, Accelerator* accelerator)
     : max_batch_rows_(row_cap(resolved(group), rank, options)),
       linger_(Rank::to_nanos("linger", options.linger)),
-      rank_(group, Role::kFfn, rank, options, accelerator) {
+      rank_(group, Role::kFfn, rank, options, accelerator),
+      summer_(*this, Rank::to_nanos("sum_wait", options.sum_wait)) {
   for (int block = 0; block < group.attention_ranks * group.stages; ++block)
     slots_.emplace_back(rank_.control().slot(block));
   recycle(idle_state());
@@ -159,6 +160,7 @@ bool Inbox::take_batch(BatchState& batch) {
   const Candidate& oldest = batch.candidates.front();
   batch.kind = oldest.kind;
   batch.layer = oldest.request.layer;
+  batch.taken_at = now();
   batch.requests.clear();
   std::ranges::fill(batch.missing, 1);
   uint64_t rows = 0;
@@ -180,6 +182,8 @@ bool Inbox::take(BatchState& batch, const Candidate& candidate, uint64_t& rows) 
   if (slot.held.exchange(true)) return false;
   Taken& taken = batch.by_sender[sender];
   taken.stage = stage;
+  taken.queued = batch.taken_at - candidate.posted;
+  taken.computed.reset();
   taken.holds_reply_block = true;
 
   const uint64_t last_taken = slot.taken.load();
@@ -290,7 +294,12 @@ void Inbox::finish_reply(BatchState& batch, int sender, Header& header) {
   header.sequence = taken.header.sequence;
   header.incarnation = taken.header.incarnation;
   header.layer = taken.header.layer;
-  header.ranks = bit(rank_.rank());
+  header.ranks |= bit(rank_.rank());
+  const Nanos time = now();
+  const Nanos computed = taken.computed.value_or(time);
+  header.posted_ns = time.count();
+  header.times = {taken.header.times.wire_ns, ShortSpan((taken.queued + time - computed).count()),
+                  ShortSpan((computed - batch.taken_at).count())};
   rank_.publish(block_of(sender, taken.stage), header);
 
   // The batch keeps its own view, which its borrowed tensors point into.

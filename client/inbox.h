@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "afdlink/base/pool.h"
-#include "afdlink/client/batch_state.h"
+#include "afdlink/client/summer.h"
 
 namespace afdlink {
 
@@ -22,6 +22,7 @@ class Inbox {
   Inbox(const Group& group, int rank, const FfnOptions& options, Accelerator* accelerator = nullptr);
 
   Rank& rank() { return rank_; }
+  Summer& summer() { return summer_; }
   uint64_t max_batch_rows() const { return max_batch_rows_; }
 
   std::unique_ptr<BatchState> idle_state();
@@ -43,7 +44,7 @@ class Inbox {
   std::byte* hold_reply_block(BatchState& batch, int sender);
   // The same, and the block is then ready to be written.
   std::byte* begin_reply(BatchState& batch, int sender);
-  // Publishes the reply that the block now holds, and lets go of it.
+  // Publishes the reply that the block now holds, and lets go of it. `header.ranks` are its other contributors.
   void finish_reply(BatchState& batch, int sender, Header& header);
   void release_all(BatchState& batch);
   void fail(BatchState& batch, int sender, std::string_view reason);
@@ -83,6 +84,7 @@ class Inbox {
   const uint64_t max_batch_rows_;
   const Nanos linger_;
   Rank rank_;
+  Summer summer_;
   std::deque<Slot> slots_;
   Pool<BatchState> idle_states_;
 };

@@ -18,6 +18,7 @@ class Rank {
 
   const Group& group() const { return group_; }
   const RoutedLayout& routed() const { return routed_; }
+  const ReduceGroups& reduce_groups() const { return reduce_groups_; }
   int rank() const { return rank_; }
   uint64_t incarnation() const { return incarnation_; }
   size_t local_experts() const { return role_ == Role::kFfn && group_.moe ? group_.moe->placement[rank_].size() : 0; }
@@ -83,6 +84,7 @@ class Rank {
   const std::function<void()> check_interrupt_;
   const uint64_t incarnation_;
   const RoutedLayout routed_;
+  const ReduceGroups reduce_groups_;
   const OutboxLayout layout_;
   const std::unique_ptr<const OwnMemory> host_memory_;
   const OwnMemory& memory_;

@@ -1,6 +1,7 @@
 #include "afdlink/client/request.h"
 
 #include "afdlink/base/bits.h"
+#include "afdlink/client/stage_log.h"
 
 namespace afdlink {
 
@@ -15,15 +16,18 @@ void RequestName::of_other_kind(Kind actual) const {
 }
 
 void RequestName::timed_out(const Rank& rank, const View& view, Nanos timeout, uint64_t awaited) const {
+  ++rank.control().head().tally.timeouts;
   const auto is_awaited = [&](int ffn) { return (awaited & bit(ffn)) != 0; };
   rank.time_out(timeout, fmt::format("replies to {} from {}", text(), view.describe_all(Role::kFfn, is_awaited)));
 }
 
-void RequestName::lost(const View& view, int ffn) const {
+void RequestName::lost(const Rank& rank, const View& view, int ffn) const {
+  ++rank.control().head().tally.losses;
   throw PeerLost("{} did not answer {}", view.describe(Role::kFfn, ffn), text());
 }
 
-void RequestName::refused(const View& view, int ffn, const Header& reply) const {
+void RequestName::refused(const Rank& rank, const View& view, int ffn, const Header& reply) const {
+  ++rank.control().head().tally.remote_errors;
   const std::string peer = view.describe(Role::kFfn, ffn);
   if (reply.kind != Kind::kFailure) throw RemoteError("{} sent a malformed reply to {}", peer, text());
   const size_t bytes = std::min({size_t{reply.count}, reply.detail_words * sizeof(uint64_t), sizeof reply.detail});
@@ -69,9 +73,15 @@ void Request::give_up() {
   state_ = State::kIdle;
 }
 
-Handle Request::post(Header& header, uint64_t needed) {
+Handle Request::post(Header& header, uint64_t needed, Nanos started) {
   header.posted_ns = now().count();
   publish(header);
+  times_ = {.started_ns = started.count(),
+            .posted_ns = header.posted_ns,
+            .request = header.sequence,
+            .layer = header.layer,
+            .count = header.count};
+  request_bytes_ = header.payload_bytes;
   state_ = State::kWaiting;
   handle_.layer = header.layer;
   handle_.tokens = header.kind == Kind::kRouted ? header.count : 0;
@@ -115,9 +125,10 @@ void Request::check_open(const Handle& handle, Kind kind) const {
 
 uint64_t Request::await_replies(Nanos timeout) {
   state_ = State::kWaitFailed;  // Until `finish`.
-  replied_ = 0;
+  replied_ = summers_ = summed_ = 0;
   if (!rank_.wait(timeout, [&] { return poll_replies(); })) name().timed_out(rank_, *view_, timeout, outstanding_);
-  return replied_;
+  times_.answered_ns = now().count();
+  return replied_ &= ~summed_;
 }
 
 Attention::Replies Request::await_dense(TimeLimit timeout) {
@@ -133,22 +144,21 @@ Attention::Replies Request::await_dense(TimeLimit timeout) {
 
 bool Request::poll_replies() {
   // The view comes first: a peer's last reply is published before anyone hears of its loss.
-  if (rank_.refresh(view_)) replied_ = 0;
+  if (rank_.refresh(view_)) replied_ = summers_ = summed_ = 0;
+  for (const int ffn : SetBits(readers_ & ~replied_ & ~summed_)) {
+    if (const PeerView& peer = view_->peers[ffn]; peer.blocks && read_reply(ffn, peer)) replied_ |= bit(ffn);
+  }
   outstanding_ = 0;
-  for (const int ffn : SetBits(readers_ & ~replied_)) {
+  for (const int ffn : SetBits(readers_ & ~replied_ & ~summed_)) {
     const PeerView& peer = view_->peers[ffn];
     const bool needed = (needed_ & bit(ffn)) != 0;
-    if (peer.blocks && read_reply(ffn, peer)) {
-      replied_ |= bit(ffn);
-      continue;
-    }
     if (needed || peer.responsive()) outstanding_ |= bit(ffn);
     // Each loss is raised once, so that waiting again waits for the successor.
     uint64_t& reported = replies_[ffn].reported_loss;
     if (needed && peer.presence == Presence::kLost && ((reported_ & bit(ffn)) == 0 || reported != peer.incarnation)) {
       reported_ |= bit(ffn);
       reported = peer.incarnation;
-      name().lost(*view_, ffn);
+      name().lost(rank_, *view_, ffn);
     }
   }
   if (outstanding_ != 0 && cancelled_.load() == handle_.sequence) name().cancelled();
@@ -164,10 +174,16 @@ bool Request::read_reply(int ffn, const PeerView& peer) {
   if (reply.version == 0 || header.sequence != handle_.sequence || header.incarnation != handle_.incarnation)
     return false;
   if (header.kind != kind_) reject_reply(ffn);
+  const uint64_t others = header.ranks & ~bit(ffn);
+  if (others == 0) return true;
+  const uint64_t members = rank_.reduce_groups()[ffn];
+  if (!is_sum_of(header, ffn, members, needed_) || (summers_ & members) != 0) reject_reply(ffn);
+  summers_ |= bit(ffn);
+  summed_ |= others;
   return true;
 }
 
-void Request::reject_reply(int ffn) const { name().refused(*view_, ffn, reply(ffn)); }
+void Request::reject_reply(int ffn) const { name().refused(rank_, *view_, ffn, reply(ffn)); }
 
 void Request::finish() {
   // A reply to the open request changes only if a successor to this rank has been answered in its place.
@@ -183,6 +199,23 @@ void Request::finish() {
   rank_.control().slot(stage_).close(handle_.sequence);
   rank_.dependence(stage_).readers.store(0, std::memory_order_release);
   state_ = State::kIdle;
+  log();
+}
+
+void Request::log() {
+  const LogEntry entry(rank_, stage_);
+  uint64_t reply_bytes = 0;
+  for (const int ffn : SetBits(replied_)) {
+    const Header& header = reply(ffn);
+    entry.set_pair(ffn, header.times);
+    for (size_t i = 0; const int member : SetBits(header.ranks & ~bit(ffn))) {
+      entry.set_pair(member, as_contributor(header.detail[i++], header.times));
+    }
+    reply_bytes += header.payload_bytes;
+  }
+  times_.ranks = replied_ | summed_;
+  times_.finished_ns = now().count();
+  entry.finish(times_, request_bytes_, reply_bytes);
 }
 
 void Request::end_wait(uint64_t sequence) {

@@ -20,9 +20,9 @@ struct RequestName {
   [[noreturn]] void of_other_kind(Kind actual) const;
   [[noreturn]] void cancelled() const;
   [[noreturn]] void timed_out(const Rank& rank, const View& view, Nanos timeout, uint64_t awaited) const;
-  [[noreturn]] void lost(const View& view, int ffn) const;
+  [[noreturn]] void lost(const Rank& rank, const View& view, int ffn) const;
   // For a reply that is a failure, or else malformed.
-  [[noreturn]] void refused(const View& view, int ffn, const Header& reply) const;
+  [[noreturn]] void refused(const Rank& rank, const View& view, int ffn, const Header& reply) const;
 };
 [[noreturn]] void throw_replaced(const Rank& rank);
 
@@ -68,7 +68,7 @@ class alignas(128) Request {
   void give_up();
   // Publishes the request that the payload now holds. Every rank in `header.ranks` answers, but only the loss of one in
   // `needed` is an error.
-  Handle post(Header& header, uint64_t needed);
+  Handle post(Header& header, uint64_t needed, Nanos started);
 
   // On a GPU rank, whose device posts and finishes its requests: catches up with what that has published.
   void follow_device();
@@ -76,10 +76,12 @@ class alignas(128) Request {
   Handle open_handle() const;
   // Throws unless the handle names the open request, of this kind.
   void check_open(const Handle& handle, Kind kind) const;
-  // Returns the ranks that replied, once all that must have. If it throws, the request stays open and may be replaced.
+  // Returns the ranks whose replies are to be read, once all that must have come. If it throws, the request stays open
+  // and may be replaced.
   uint64_t await_replies(Nanos timeout);
   // The same, for a dense request. The result is valid until the next call.
   Attention::Replies await_dense(TimeLimit timeout);
+  uint64_t summers() const { return summers_; }  // Those of them that answer for their reduce groups.
   const Header& reply(int ffn) const { return replies_[ffn].header; }
   const PeerBlocks& reply_blocks(int ffn) const { return *view_->peers[ffn].blocks; }
   [[noreturn]] void reject_reply(int ffn) const;
@@ -103,6 +105,7 @@ class alignas(128) Request {
   bool poll_replies();
   bool read_reply(int ffn, const PeerView& peer);
   void publish(Header& header);
+  void log();
   RequestName name() const { return {stage_, handle_.layer}; }
 
   Rank& rank_;
@@ -117,8 +120,12 @@ class alignas(128) Request {
   uint64_t readers_ = 0;
   uint64_t needed_ = 0;
   uint64_t replied_ = 0;
+  uint64_t summers_ = 0;
+  uint64_t summed_ = 0;  // Their other contributors.
   uint64_t outstanding_ = 0;
   uint64_t reported_ = 0;  // Ranks whose `reported_loss` is set.
+  ExchangeTimes times_;
+  uint64_t request_bytes_ = 0;
   std::vector<Reply> replies_;
   std::vector<RankTensors> dense_replies_;
 };

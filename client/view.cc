@@ -5,16 +5,19 @@
 namespace afdlink {
 namespace {
 
+Role role_of(const Claim& reader, const Peer& peer) { return peer.fellow ? reader.role : other(reader.role); }
+
 PeerBlocks::Origin map_origin(const Claim& reader, const Peer& peer, uint64_t first, std::vector<Fd>& descriptors) {
   check_range("the number of a peer's descriptors", std::ssize(descriptors), 2, 2);
-  const Role writer = other(reader.role);
+  const Role writer = role_of(reader, peer);
   const OutboxLayout layout = (peer.place == Place::kLocal ? outbox_layout : mirror_layout)(reader.group, writer);
   const Access access = reader.memory.on_gpu() ? Access::kWrite : Access::kRead;  // Not every GPU can pin less.
   PeerBlocks::Origin origin{.control = {descriptors[0].get(), layout, access},
                             .offset = first * layout.block_bytes,
                             .allocation_bytes = layout.outbox_bytes()};
   if (!peer.on_device) {
-    origin.payloads = Mapping(descriptors[1].get(), origin.offset, reader.group.stages * layout.block_bytes, access);
+    const uint64_t blocks = peer.fellow ? layout.blocks : reader.group.stages;
+    origin.payloads = Mapping(descriptors[1].get(), origin.offset, blocks * layout.block_bytes, access);
   } else if (reader.memory.on_device()) {
     origin.handle = std::move(descriptors[1]);
   } else {
@@ -24,7 +27,7 @@ PeerBlocks::Origin map_origin(const Claim& reader, const Peer& peer, uint64_t fi
 }
 
 uint64_t first_block_for(const Claim& reader, const Peer& peer) {
-  return peer.place == Place::kLocal ? first_block(reader.group, other(reader.role), reader.rank) : 0;
+  return peer.place == Place::kLocal && !peer.fellow ? first_block(reader.group, other(reader.role), reader.rank) : 0;
 }
 
 }  // namespace
@@ -33,7 +36,7 @@ PeerBlocks::PeerBlocks(const Claim& reader, const Peer& peer, std::vector<Fd>& d
     : origin_(map_origin(reader, peer, first_block_for(reader, peer), descriptors)),
       slots_(&origin_.control.slot(first_block_for(reader, peer))),
       payloads_(origin_.payloads.data()),
-      block_bytes_(mirror_layout(reader.group, other(reader.role)).block_bytes),
+      block_bytes_(mirror_layout(reader.group, role_of(reader, peer)).block_bytes),
       from_gpu_(peer.from_gpu) {
   if (peer.place == Place::kLocal) bell_.emplace(descriptors[0].get());
 }
@@ -63,6 +66,13 @@ void View::wake_reader(int peer) const {
     bell->ring();
   } else {
     wake_server();
+  }
+}
+
+void View::wake_fellows(uint64_t ranks) const {
+  for (const int ffn : SetBits(ranks)) {
+    if (fellows[ffn].presence != Presence::kLive) continue;
+    if (const std::optional<RemoteBell>& bell = fellows[ffn].blocks->bell()) bell->ring();
   }
 }
 

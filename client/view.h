@@ -15,7 +15,7 @@
 namespace afdlink {
 
 // The blocks that one peer writes for this rank, one per stage: its own if it is in this domain, and otherwise a
-// mirror.
+// mirror. Of a fellow it has every block, numbered as this rank's own are.
 class PeerBlocks {
  public:
   // `descriptors` are those that came with the message.
@@ -78,7 +78,8 @@ struct Doorbell {
 
 struct View {
   uint64_t version = 0;
-  std::vector<PeerView> peers;  // By rank of the other role.
+  std::vector<PeerView> peers;    // By rank of the other role.
+  std::vector<PeerView> fellows;  // By FFN rank, for a member of a reduce group: the others in its domain.
   std::shared_ptr<const Doorbell> server;
   std::string trouble;  // What is down, for error messages.
 
@@ -87,6 +88,7 @@ struct View {
 
   // Wakes whoever must act on a block that was just published for this peer.
   void wake_reader(int peer) const;
+  void wake_fellows(uint64_t ranks) const;
   void wake_server() const;
 
   // "ffn 1 on node 'b'", "ffn 2 (not attached)"

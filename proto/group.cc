@@ -162,6 +162,10 @@ ReduceGroups reduce_groups(const Group& group) {
   return masks;
 }
 
+uint64_t fellows_of(const Group& group, Role role, int rank) {
+  return role == Role::kFfn ? reduce_groups(group)[rank] & ~bit(rank) : 0;
+}
+
 uint64_t capacity(const Group& group, int ffn_rank, int align, Layout layout) {
   check_range("the FFN rank", ffn_rank, 0, group.ffn_ranks - 1);
   const Arrangement arrangement = arrangement_of(layout, align);

@@ -64,6 +64,9 @@ RoutedLayout routed_layout(const Group& group);
 // For each FFN rank, the ranks of its reduce group, or else only itself.
 ReduceGroups reduce_groups(const Group& group);
 
+// The other members of a rank's reduce group.
+uint64_t fellows_of(const Group& group, Role role, int rank);
+
 // The most rows that a batch on this FFN rank can have.
 uint64_t capacity(const Group& group, int ffn_rank, int align = 1, Layout layout = Layout::kContiguous);
 // Throws InvalidArgument if `align` is out of range.

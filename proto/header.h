@@ -12,7 +12,7 @@ namespace afdlink {
 
 enum class Kind : uint8_t {
   kNone,     // Nothing to serve: never written, or given up by its sender.
-  kRouted,   // See layout.h.
+  kRouted,   // See layout.h. A sum's detail is the PairTimes of its other contributors.
   kDense,    // See dense.h.
   kFailure,  // A reply whose detail is the reason.
 };
@@ -36,6 +36,14 @@ struct HeaderFields {
 
 // Names a request in one word.
 constexpr uint64_t ticket(const HeaderFields& header) { return header.incarnation + header.sequence; }
+
+// Whether a reply with other contributors than `ffn` is well formed: it has those members that have rows, and no more.
+constexpr bool is_sum_of(const HeaderFields& reply, int ffn, uint64_t members, uint64_t with_rows) {
+  const uint64_t own = uint64_t{1} << ffn;
+  uint64_t others = 0;
+  for (uint64_t rest = reply.ranks & ~own; rest != 0; rest &= rest - 1) ++others;
+  return reply.kind == Kind::kRouted && reply.ranks == ((members & with_rows) | own) && reply.detail_words == others;
+}
 
 struct Header : HeaderFields {
   static constexpr size_t kFixedWords = sizeof(HeaderFields) / 8;

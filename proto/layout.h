@@ -29,6 +29,8 @@ struct Route {
   uint16_t ffn_rank = kNobody;
   uint16_t local_expert = 0;
   float weight = 0;
+
+  constexpr uint64_t mask() const { return ffn_rank < kMaxFfnRanks ? uint64_t{1} << ffn_rank : 0; }
 };
 static_assert(sizeof(Route) == 8);
 

@@ -39,13 +39,21 @@ struct PairTimes {
 };
 static_assert(sizeof(PairTimes) == 8);
 
+// A reply that was summed has travelled with the sum.
+constexpr PairTimes as_contributor(uint64_t own_times, const PairTimes& sum) {
+  auto times = std::bit_cast<PairTimes>(own_times);
+  times.wire_ns = sum.wire_ns;
+  return times;
+}
+
 // One finished exchange. The times are on the attention rank's clock: its node's monotonic one, or its GPU's.
 struct ExchangeTimes {
   int64_t started_ns = 0;   // Packing began.
   int64_t posted_ns = 0;    // The request was published.
   int64_t answered_ns = 0;  // The rank had seen every reply, and began to read them.
   int64_t finished_ns = 0;
-  uint64_t ranks = 0;  // The FFN ranks that it has PairTimes for.
+  uint64_t request = 0;  // Its handle's sequence number.
+  uint64_t ranks = 0;    // The FFN ranks that it has PairTimes for.
   int32_t layer = 0;
   uint32_t count = 0;  // Tokens, or tensors.
 };
@@ -62,6 +70,9 @@ struct StageTotals {
 // who must therefore read `exchanges` again afterwards, and drop the entries that may have been overwritten.
 struct StageLog {
   static constexpr uint64_t kEntries = 128;
+  static constexpr uint64_t kExchanges = offsetof(StageTotals, exchanges) / 8;
+  static constexpr uint64_t kRequestBytes = offsetof(StageTotals, request_bytes) / 8;
+  static constexpr uint64_t kReplyBytes = offsetof(StageTotals, reply_bytes) / 8;
   static constexpr uint64_t kHeadWords = 16;
   static constexpr uint64_t kExchangeWords = sizeof(ExchangeTimes) / 8;
 

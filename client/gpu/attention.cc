@@ -99,9 +99,9 @@ class Attention::Impl {
       case Fault::Code::kTimeout:
         name.timed_out(rank, *view, Nanos(fault->value), peers);
       case Fault::Code::kLost:
-        name.lost(*view, peer);
+        name.lost(rank, *view, peer);
       case Fault::Code::kBadReply:
-        name.refused(*view, peer, fault->header);
+        name.refused(rank, *view, peer, fault->header);
       case Fault::Code::kCancelled:
         name.cancelled();
       case Fault::Code::kOtherContents:

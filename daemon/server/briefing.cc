@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "afdlink/base/bits.h"
+
 namespace afdlink {
 
 void Briefing::update(Channel& channel, LocalRank& rank, const Situation& situation) {
@@ -20,13 +22,24 @@ void Briefing::update(Channel& channel, LocalRank& rank, const Situation& situat
     const std::string own = update_peer(channel, rank, std::move(peer), in_place, situation);
     if (trouble.empty()) trouble = own;
   }
+  update_fellows(channel, rank, situation);
   report_trouble(channel, trouble);
   for (int count = rank.order_mirror_memory(); count > 0; --count) channel.send(MirrorMemory{});
 }
 
+void Briefing::update_fellows(Channel& channel, const LocalRank& rank, const Situation& situation) {
+  const Claim& claim = rank.claim();
+  for (const int index : SetBits(fellows_of(claim.group, claim.role, claim.rank))) {
+    Peer peer{.rank = index, .fellow = true};
+    const std::shared_ptr<const LocalRank> fellow = find_ffn(situation.granted, claim.group.name, index);
+    if (fellow && claim.memory.reads_in_place(fellow->claim().memory)) peer.incarnation = fellow->claim().incarnation;
+    update_peer(channel, rank, std::move(peer), true, situation);
+  }
+}
+
 std::string Briefing::update_peer(Channel& channel, const LocalRank& rank, Peer peer, bool in_place,
                                   const Situation& situation) {
-  Told& told = told_[peer.rank];
+  Told& told = peer.fellow ? told_of_fellows_[peer.rank] : told_[peer.rank];
   const auto tell = [&](Place place, uint64_t memory, int control_fd, int outbox_fd, bool on_device) {
     if (told.peer && told.peer->incarnation != peer.incarnation) told.memory = 0;
     const bool changed = std::exchange(told.peer, peer) != peer;

@@ -27,11 +27,13 @@ class Briefing {
     uint64_t memory = 0;       // A mirror's id, or a local rank's incarnation.
   };
 
+  void update_fellows(Channel& channel, const LocalRank& rank, const Situation& situation);
   // Returns what keeps that peer out of reach, if anything.
   std::string update_peer(Channel& channel, const LocalRank& rank, Peer peer, bool in_place,
                           const Situation& situation);
 
   std::vector<Told> told_;
+  std::map<int, Told> told_of_fellows_;
   std::optional<std::string> trouble_;
 };
 

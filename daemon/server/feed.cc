@@ -12,6 +12,13 @@ void add(std::atomic<uint64_t>& counter, uint64_t amount) {
   counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
 }
 
+// Whether the summer has answered the same request without this reply.
+bool is_declined(const Header& offered, const LocalRank& summer, uint64_t block) {
+  Header sum;
+  return summer.control().slot(block).read(sum) != 0 && sum.sequence == offered.sequence &&
+         sum.incarnation == offered.incarnation && (sum.ranks & offered.ranks) == 0;
+}
+
 }  // namespace
 
 size_t routed_ranges(const RoutedLayout& layout, std::span<const uint64_t> row_readers, uint64_t readers,
@@ -63,7 +70,9 @@ bool Feed::send_new_blocks(const FeedOrder& order, Connection& connection, Traff
     publications_.reset();
     sent_versions_ = {};
   }
-  const uint64_t publications = order.writer->control().head().publications.load();
+  const std::array<uint64_t, 3> publications{order.writer->control().head().publications.load(),
+                                             order.summer ? order.summer->claim().incarnation : 0,
+                                             order.summer ? order.summer->control().head().publications.load() : 0};
   if (publications == publications_) return false;
   publications_ = publications;
   bool sent = false;
@@ -99,9 +108,11 @@ Feed::Sent Feed::send_block(const FeedOrder& order, int stage, Connection& conne
     return Sent::kNothingNew;
   }
 
+  if (header.offered && order.summer && !is_declined(header, *order.summer, block)) return Sent::kNothingNew;
   // A request that was given up may still be on another rail, and must not land on top of this one.
   if (connection.writes_finished() < last_writes_[stage]) return Sent::kLater;
 
+  header.times.wire_ns -= static_cast<uint32_t>(header.posted_ns != 0 ? header.posted_ns : now().count());
   std::array<Range, kMaxRanges> ranges;
   ranges[0] = {0, header.payload_bytes};
   const size_t count = routed_request

@@ -21,6 +21,7 @@ struct TrafficCounters {
 struct FeedOrder {
   MirrorOffer offer;
   std::shared_ptr<const LocalRank> writer;  // Null while it is not attached here.
+  std::shared_ptr<const LocalRank> summer;  // The fellow whose sums may stand for the writer's replies.
   const Region* outbox = nullptr;           // The writer's.
   bool reader_replaced = false;             // Another incarnation holds the attention rank that these replies are for.
   std::optional<Notice::Type> ending;       // To send once nothing else is left.
@@ -47,7 +48,8 @@ class Feed {
   Sent send_block(const FeedOrder& order, int stage, Connection& connection, TrafficCounters& traffic);
 
   std::optional<uint32_t> epoch_;
-  std::optional<uint64_t> publications_;  // The writer's count, if all of them have been sent.
+  // The writer's count, and the summer's incarnation and count, if all that they call for has been sent.
+  std::optional<std::array<uint64_t, 3>> publications_;
   std::array<uint64_t, kMaxStages> sent_versions_{};
   std::array<uint64_t, kMaxStages> last_writes_{};
   std::optional<Notice::Type> ended_with_;

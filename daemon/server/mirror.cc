@@ -29,6 +29,8 @@ bool Mirror::receive(const Notice& notice, std::span<const std::byte> header_byt
   if (header.used_words() * sizeof(uint64_t) != header_bytes.size()) return false;
 
   header.posted_ns = now().count();  // The sender's clock means nothing here.
+  header.times.wire_ns += static_cast<uint32_t>(header.posted_ns);
+  header.mirrored = 1;
   control_.slot(notice.stage).publish(header);
   control_.head().publications.fetch_add(1);  // The full fence that a Bell needs.
   for (const auto& reader : readers.ranks) {

@@ -29,7 +29,23 @@ std::vector<LocalRank*> keepers_for(LocalRank& reader, const LocalRanks& granted
   return keepers;
 }
 
+// Null unless the member that sums the writer's replies to this reader is here, and fit to.
+std::shared_ptr<const LocalRank> summer_for(const Claim& writer, int reader, const LocalRanks& granted) {
+  const uint64_t fellows = fellows_of(writer.group, writer.role, writer.rank);
+  const uint64_t index = fellows == 0 ? 0 : fellows & summer_of(fellows | bit(writer.rank), reader);
+  const auto summer = index == 0 ? nullptr : find_ffn(granted, writer.group.name, std::countr_zero(index));
+  return summer && !summer->silent && summer->claim().memory.reads_in_place(writer.memory) ? summer : nullptr;
+}
+
 }  // namespace
+
+std::shared_ptr<const LocalRank> find_ffn(const LocalRanks& ranks, const std::string& group, int index) {
+  const auto found = std::ranges::find_if(ranks, [&](const auto& rank) {
+    const Claim& claim = rank->claim();
+    return claim.role == Role::kFfn && claim.rank == index && claim.group.name == group;
+  });
+  return found == ranks.end() ? nullptr : *found;
+}
 
 std::vector<uint64_t> Wiring::lost_writers() const {
   std::vector<uint64_t> lost;
@@ -50,7 +66,9 @@ void Wiring::update(const LocalRanks& granted, const LocalRanks& departed) {
     for (uint32_t connection = 0; connection < link->paths().size(); ++connection)
       table.links.push_back(table_entry(*link, connection));
     for (const auto& [mirror, entry] : link->orders()) {
-      if (entry.order.writer && entry.order.writer->claim().memory.on_gpu()) table.longest_sleep = kGpuSleep;
+      for (const auto& rank : {entry.order.writer, entry.order.summer}) {
+        if (rank && rank->claim().memory.on_gpu()) table.longest_sleep = kGpuSleep;
+      }
     }
   }
   // This destroys the connections of dropped links. Only then may a new link be asked to write the same mirrors.
@@ -138,6 +156,7 @@ void Wiring::update_feeds(Link& link, const LocalRanks& granted, const LocalRank
     FeedOrder& order = entry.order;
     unfinished_ = unfinished_ || order.ending == Notice::Type::kRetired;
     order.reader_replaced = order.writer && is_reader_replaced(*order.writer, order.offer);
+    order.summer = nullptr;
     if (order.ending) continue;
     const auto present = find_rank(granted, order.offer.writer);
     const auto writer = present ? present : find_rank(departed, order.offer.writer);
@@ -149,6 +168,7 @@ void Wiring::update_feeds(Link& link, const LocalRanks& granted, const LocalRank
       order.writer = writer;
       order.reader_replaced = is_reader_replaced(*writer, order.offer);
     }
+    if (present && valid) order.summer = summer_for(writer->claim(), order.offer.reply_reader, granted);
     if (!present) order.ending = Notice::Type::kWriterLost;
   }
 }

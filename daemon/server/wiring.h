@@ -11,6 +11,9 @@
 
 namespace afdlink {
 
+// Null if there is none.
+std::shared_ptr<const LocalRank> find_ffn(const LocalRanks& ranks, const std::string& group, int index);
+
 class Wiring {
  public:
   // Where a local rank finds a rank in another domain.

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "afdlink/kernels/cpu/rows.h"
 #include "afdlink/kernels/numbers.h"
@@ -89,6 +90,32 @@ void gather_picks(const afdlink_plan& plan, const T* picks, T padding, T* target
   }
 }
 
+// A reduce group takes the place of its lowest member.
+uint64_t leaders_of(uint64_t ranks, const ReduceGroups& groups) {
+  uint64_t leaders = 0;
+  for (; ranks != 0; ranks &= ranks - 1) leaders |= uint64_t{1} << std::countr_zero(groups[std::countr_zero(ranks)]);
+  return leaders;
+}
+
+// The blocks that have a row for a token with these readers.
+uint64_t sources_of(uint64_t readers, const Replies& replies) {
+  for (uint64_t rest = replies.summers; rest != 0; rest &= rest - 1) {
+    const uint64_t members = (*replies.groups)[std::countr_zero(rest)];
+    if ((readers & members) != 0) readers = (readers & ~members) | (rest & -rest);
+  }
+  return readers;
+}
+
+void add_replies(const RoutedLayout& layout, std::span<const Term> terms, std::byte* out) {
+  if (terms.empty()) {
+    std::memset(out, 0, layout.plain_row_bytes());
+  } else if (terms.size() == 1) {
+    std::memcpy(out, terms[0].row, layout.plain_row_bytes());
+  } else {
+    sum_rows(layout.dtype, -0.0F, terms, layout.hidden, out);  // -0 + x is x, even for -0.
+  }
+}
+
 }  // namespace
 
 std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routing, const Replicas& replicas,
@@ -110,7 +137,7 @@ std::optional<Unroutable> route(const RoutedLayout& layout, const Routing& routi
       }
       routes[k] = replica;
       routes[k].weight = weight;
-      readers |= uint64_t{1} << routes[k].ffn_rank;
+      readers |= replica.mask();
     }
     row_readers[token] = readers;
   }
@@ -189,26 +216,60 @@ void reduce(const RoutedLayout& layout, const afdlink_plan& plan, Layout rows, i
   }
 }
 
-void combine(const RoutedLayout& layout, std::span<const uint64_t> row_readers,
-             std::span<const std::byte* const> replies, std::byte* out) {
+std::span<const uint64_t> list_writers(const RoutedLayout& layout, const std::byte* block, uint64_t tokens,
+                                       uint64_t members, std::span<uint64_t> room) {
+  const auto* routes = reinterpret_cast<const volatile uint64_t*>(block);  // The sender may be rewriting them.
+  size_t rows = 0;
+  for (uint64_t token = 0; token < tokens; ++token) {
+    uint64_t writers = 0;
+    for (uint64_t k = 0; k < layout.topk; ++k) writers |= std::bit_cast<Route>(uint64_t{*routes++}).mask() & members;
+    if (writers != 0) room[rows++] = writers;
+  }
+  return room.first(rows);
+}
+
+std::array<uint32_t, kMaxFfnRanks> count_rows(std::span<const uint64_t> row_readers, const Replies& replies) {
+  std::array<uint32_t, kMaxFfnRanks> rows{};
+  for (const uint64_t readers : row_readers) {
+    for (uint64_t rest = sources_of(readers, replies); rest != 0; rest &= rest - 1) ++rows[std::countr_zero(rest)];
+  }
+  return rows;
+}
+
+void combine(const RoutedLayout& layout, std::span<const uint64_t> row_readers, const Replies& replies,
+             std::byte* out) {
+  const uint64_t bytes = layout.plain_row_bytes();
   std::array<const std::byte*, kMaxFfnRanks> next_rows;
-  std::ranges::copy(replies, next_rows.begin());
-  std::array<Term, kMaxFfnRanks> terms;
-  for (uint64_t readers : row_readers) {
+  std::ranges::copy(replies.blocks, next_rows.begin());
+  const auto take_rows = [&](uint64_t sources, std::span<Term> terms) {
     size_t count = 0;
-    for (; readers != 0; readers &= readers - 1) {
-      const std::byte*& row = next_rows[std::countr_zero(readers)];
-      terms[count++] = {row, 1.0F, row + layout.plain_row_bytes()};
-      row += layout.plain_row_bytes();
+    for (; sources != 0; sources &= sources - 1) {
+      const std::byte*& row = next_rows[std::countr_zero(sources)];
+      terms[count++] = {row, 1.0F, row + bytes};
+      row += bytes;
     }
-    if (count == 0) {
-      std::memset(out, 0, layout.plain_row_bytes());
-    } else if (count == 1) {
-      std::memcpy(out, terms[0].row, layout.plain_row_bytes());
-    } else {
-      sum_rows(layout.dtype, -0.0F, std::span(terms).first(count), layout.hidden, out);  // -0 + x is x, even for -0.
+    return terms.first(count);
+  };
+
+  std::array<Term, kMaxFfnRanks> terms;
+  for (const uint64_t readers : row_readers) {
+    const uint64_t sources = sources_of(readers, replies);
+    const uint64_t leaders = replies.groups == nullptr ? 0 : leaders_of(sources, *replies.groups);
+    if (std::popcount(leaders) < 2) {
+      add_replies(layout, take_rows(sources, terms), std::exchange(out, out + bytes));
+      continue;
     }
-    out += layout.plain_row_bytes();
+    size_t count = 0;
+    std::byte* group_sum = replies.group_sums;
+    for (uint64_t rest = leaders; rest != 0; rest &= rest - 1, ++count) {
+      const auto parts =
+          take_rows(sources & (*replies.groups)[std::countr_zero(rest)], std::span(terms).subspan(count));
+      if (parts.size() == 1) continue;
+      add_replies(layout, parts, group_sum);
+      terms[count] = {group_sum, 1.0F, group_sum};
+      group_sum += bytes;
+    }
+    add_replies(layout, std::span(terms).first(count), std::exchange(out, out + bytes));
   }
 }
 

@@ -37,10 +37,22 @@ void permute(const RoutedLayout& layout, const afdlink_plan& plan, const Arrange
 // Writes one sender's reply from the experts' outputs `y`, which has a row per row of the batch.
 void reduce(const RoutedLayout& layout, const afdlink_plan& plan, Layout rows, int sender, const std::byte* y);
 
-// ---- combine (attention)
+// For each of a request's tokens that has a route to one of `members`, the mask of those. It uses the start of `room`.
+std::span<const uint64_t> list_writers(const RoutedLayout& layout, const std::byte* block, uint64_t tokens,
+                                       uint64_t members, std::span<uint64_t> room);
 
-// replies[f] is FFN rank f's reply block, for every f in `row_readers`.
-void combine(const RoutedLayout& layout, std::span<const uint64_t> row_readers,
-             std::span<const std::byte* const> replies, std::byte* out);
+// ---- combine (attention, and an FFN rank that sums its reduce group's replies)
+
+struct Replies {
+  std::span<const std::byte* const> blocks;  // By FFN rank.
+  // With reduce groups:
+  const ReduceGroups* groups = nullptr;
+  uint64_t summers = 0;             // The ranks whose blocks hold their groups' sums.
+  std::byte* group_sums = nullptr;  // Room for a row for each group of which one token can have two members.
+};
+
+// How many rows each block must have.
+std::array<uint32_t, kMaxFfnRanks> count_rows(std::span<const uint64_t> row_readers, const Replies& replies);
+void combine(const RoutedLayout& layout, std::span<const uint64_t> row_readers, const Replies& replies, std::byte* out);
 
 }  // namespace afdlink::kernels

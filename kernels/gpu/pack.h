@@ -71,7 +71,7 @@ AFDLINK_DEVICE void route_tokens(const Pack& launch) {
       if (ids[other] == id) route.weight += weights[other];
     }
   }
-  readers[own] = route.ffn_rank == Route::kNobody ? 0 : uint64_t{1} << route.ffn_rank;
+  readers[own] = route.mask();
   if (active)
     reinterpret_cast<uint64_t*>(own_payload(launch.rank, launch.stage.index))[index] = std::bit_cast<uint64_t>(route);
   sync_block();
