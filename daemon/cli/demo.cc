@@ -1,30 +1,21 @@
 #include <algorithm>
-#include <deque>
 #include <nlohmann/json.hpp>
 
 #include "afdlink/daemon/cli/commands.h"
 #include "afdlink/daemon/cli/demo_ranks.h"
 #include "afdlink/daemon/cli/local_cluster.h"
 #include "afdlink/daemon/cli/workload.h"
-#include "afdlink/proto/query.h"
 
 namespace afdlink::cli {
 namespace {
 
 using nlohmann::ordered_json;
 
-// DeepSeek-V3's.
-constexpr int kExperts = 256;
-constexpr int kTopk = 8;
+using workload::kExperts;
+using workload::kTopk;
+
 constexpr int kStages = 3;
 constexpr int kMaxLayers = 10000;
-
-// Attention ranks share the first half of the nodes, and FFN ranks the rest.
-int node_of(Role role, int rank, int nodes) {
-  const int attention_nodes = (nodes + 1) / 2;
-  if (role == Role::kAttention || nodes == 1) return rank % attention_nodes;
-  return attention_nodes + rank % (nodes - attention_nodes);
-}
 
 class Progress {
  public:
@@ -50,18 +41,12 @@ ordered_json percentiles_us(const Scoreboard& board, Nanos Scoreboard::Exchange:
   std::vector<Nanos> times;
   for (const Scoreboard::Exchange& exchange : board.exchanges()) times.push_back(exchange.*end - exchange.started);
   std::ranges::sort(times);
-  const auto at = [&](size_t percent) { return times[(times.size() - 1) * percent / 100] / 1us; };
+  const auto at = [&](int percent) { return workload::percentile(times, percent) / 1us; };
   return {{"p50", at(50)}, {"p90", at(90)}, {"p99", at(99)}, {"max", at(100)}};
 }
 
 ordered_json summarise(const Group& group, const Scoreboard& board, const LocalCluster& cluster) {
-  uint64_t bytes = 0;
-  uint64_t transfers = 0;
-  for (const std::string& socket : cluster.sockets()) {
-    const Traffic traffic = query_server(socket);
-    bytes += traffic.bytes;
-    transfers += traffic.transfers;
-  }
+  const Traffic traffic = traffic_of(cluster.sockets());
   const Nanos start = std::ranges::min(board.exchanges(), {}, &Scoreboard::Exchange::started).started;
   const Nanos end = std::ranges::max(board.exchanges(), {}, &Scoreboard::Exchange::finished).finished;
   const RoutedLayout layout = routed_layout(group);
@@ -75,8 +60,8 @@ ordered_json summarise(const Group& group, const Scoreboard& board, const LocalC
       {"dispatch_us", percentiles_us(board, &Scoreboard::Exchange::dispatched)},
       {"round_trip_us", percentiles_us(board, &Scoreboard::Exchange::finished)},
       {"expert_bytes", totals.expert_rows * (layout.value_bytes() + layout.scale_bytes() + layout.plain_row_bytes())},
-      {"link_bytes", bytes},
-      {"link_transfers", transfers}};
+      {"link_bytes", traffic.bytes},
+      {"link_transfers", traffic.transfers}};
 }
 
 void print_summary(const ordered_json& summary) {
@@ -122,20 +107,15 @@ void run_demo(const DemoFlags& flags) {
                kExperts);
   }
 
-  std::deque<ChildProcess> ranks;
+  RankProcesses ranks(interruption, &cluster);
   const auto follow = [&](const char* verb, const std::atomic<int64_t>& done) {
     const int64_t total = std::ssize(board.exchanges());
     Progress progress(verb, total, flags.json);
-    while (done < total) {
-      if (interruption.wait(50ms)) throw Unavailable("interrupted");
-      cluster.check();
-      for (ChildProcess& rank : ranks) {
-        if (const int status = rank.exit_status().value_or(0))
-          throw Unavailable("a rank exited with status {}", status);
-      }
-      progress.show(done);
-    }
-    progress.show(total);
+    ranks.await([&] {
+      const int64_t count = done;
+      progress.show(count);
+      return count == total;
+    });
   };
   const auto seat = [&](Role role, int rank) {
     Seat own{rank, cluster.sockets()[node_of(role, rank, flags.nodes)]};
@@ -143,14 +123,14 @@ void run_demo(const DemoFlags& flags) {
     return own;
   };
   for (int rank = 0; rank < flags.ffn; ++rank) {
-    ranks.emplace_front([&] { serve_experts(group, seat(Role::kFfn, rank), board); });
+    ranks.start([&] { serve_experts(group, seat(Role::kFfn, rank), board); });
   }
   for (int rank = 0; rank < flags.attention; ++rank) {
-    ranks.emplace_front([&] { decode(group, seat(Role::kAttention, rank), board); });
+    ranks.start([&] { decode(group, seat(Role::kAttention, rank), board); });
   }
   follow("decoded", board.totals().decoded);
   ranks.clear();
-  for (int rank = 0; rank < flags.attention; ++rank) ranks.emplace_front([&] { check_results(group, rank, board); });
+  for (int rank = 0; rank < flags.attention; ++rank) ranks.start([&] { check_results(group, rank, board); });
   follow("checked", board.totals().checked);
 
   const ordered_json summary = summarise(group, board, cluster);

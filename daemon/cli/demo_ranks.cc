@@ -7,8 +7,6 @@
 namespace afdlink::cli {
 namespace {
 
-constexpr Seconds kPatience{300};  // Many ranks on few cores take long over a layer.
-
 uint64_t seed(int rank, int layer, int stage) {
   return (uint64_t{1} * layer * kMaxAttentionRanks + rank) * kMaxStages + stage;
 }

@@ -11,6 +11,8 @@
 
 namespace afdlink::cli {
 
+inline constexpr Seconds kPatience{300};  // Many ranks on few cores take long over a layer.
+
 class Scoreboard {
  public:
   // One attention rank's exchange of one layer on one stage.

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 
@@ -116,6 +117,36 @@ void LocalCluster::check() {
       throw Unavailable("the server of node{} exited with status {}", node, *status);
     }
   }
+}
+
+int node_of(Role role, int rank, int nodes) {
+  const int attention_nodes = (nodes + 1) / 2;
+  if (role == Role::kAttention || nodes == 1) return rank % attention_nodes;
+  return attention_nodes + rank % (nodes - attention_nodes);
+}
+
+Traffic traffic_of(const std::vector<std::string>& sockets) {
+  Traffic sum;
+  for (const std::string& socket : sockets) {
+    const Traffic traffic = query_server(socket);
+    sum.transfers += traffic.transfers;
+    sum.bytes += traffic.bytes;
+  }
+  return sum;
+}
+
+void RankProcesses::await(const std::function<bool()>& done) {
+  while (!done()) {
+    if (interruption_.wait(50ms)) throw Unavailable("interrupted");
+    if (cluster_ != nullptr) cluster_->check();
+    for (ChildProcess& rank : processes_) {
+      if (const int status = rank.exit_status().value_or(0)) throw Unavailable("a rank exited with status {}", status);
+    }
+  }
+}
+
+void RankProcesses::await_exits() {
+  await([&] { return std::ranges::all_of(processes_, [](ChildProcess& rank) { return rank.exit_status() == 0; }); });
 }
 
 }  // namespace afdlink

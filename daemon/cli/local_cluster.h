@@ -1,6 +1,7 @@
 // A scheduler and some servers on this machine, each a process of its own.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <string>
 #include <vector>
@@ -73,6 +74,31 @@ class LocalCluster {
   std::vector<std::string> sockets_;
   std::unique_ptr<ChildProcess> scheduler_;
   std::vector<std::unique_ptr<ChildProcess>> servers_;
+};
+
+// Attention ranks share the first half of the nodes, and FFN ranks the rest.
+int node_of(Role role, int rank, int nodes);
+
+// What these servers have written to their links, in all.
+Traffic traffic_of(const std::vector<std::string>& sockets);
+
+// The processes that a command forks to be its ranks.
+class RankProcesses {
+ public:
+  // `cluster` is null if the servers are not the command's own.
+  RankProcesses(const Interruption& interruption, LocalCluster* cluster)
+      : interruption_(interruption), cluster_(cluster) {}
+
+  void start(const std::function<void()>& body) { processes_.emplace_front(body); }
+  void clear() { processes_.clear(); }
+  // Throws Unavailable if a signal comes first, or a rank or daemon fails.
+  void await(const std::function<bool()>& done);
+  void await_exits();
+
+ private:
+  const Interruption& interruption_;
+  LocalCluster* cluster_;
+  std::deque<ChildProcess> processes_;  // The last to start is the first to end.
 };
 
 }  // namespace afdlink

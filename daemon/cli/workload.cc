@@ -66,6 +66,34 @@ void apply_expert(Activation activation, int expert, int layer, Float dtype, std
   });
 }
 
+bool comes_quantised(const RoutedLayout& layout) { return layout.quantised() && !layout.format().fused; }
+
+// The experts dequantise only fp8_e4m3. Of another format they make numbers that depend on each of its bytes.
+void decode_row(const RoutedLayout& layout, const uint8_t* values, const void* scales, std::span<float> row) {
+  if (!layout.quantised()) return reference::widen(layout.dtype, values, row);
+  if (layout.wire == Wire::kFp8E4m3) return reference::dequantise(values, static_cast<const float*>(scales), row);
+  const uint64_t bits = layout.format().value_bits, scale_bytes = layout.scale_bytes();
+  for (size_t i = 0; i < row.size(); ++i) {
+    const uint8_t scale = static_cast<const uint8_t*>(scales)[i % scale_bytes];
+    row[i] = static_cast<float>(static_cast<int8_t>(values[i * bits / 8] + scale)) / 128;
+  }
+}
+
+// A token's row, as an expert finds it.
+void receive_row(const RoutedLayout& layout, const Input& input, int64_t token, std::span<float> row) {
+  const auto* given = static_cast<const uint8_t*>(input.x.data);
+  if (input.scales) {
+    const auto* scales = static_cast<const uint8_t*>(input.scales->data);
+    return decode_row(layout, given + token * layout.value_bytes(), scales + token * layout.scale_bytes(), row);
+  }
+  reference::widen(layout.dtype, given + token * layout.plain_row_bytes(), row);
+  if (!layout.quantised()) return;
+  std::vector<uint8_t> values(layout.value_bytes());
+  std::vector<float> scales(layout.scale_count());
+  reference::quantise(row, values.data(), scales.data(), layout.wire);
+  decode_row(layout, values.data(), scales.data(), row);
+}
+
 // A token's distinct experts with their weights, in k order, for each FFN rank that serves some.
 using Assignment = std::map<int, std::vector<std::pair<int, float>>>;
 
@@ -128,20 +156,42 @@ void Tokens::reroute(uint64_t seed) {
   }
 }
 
+Input::Input(const RoutedLayout& layout, const std::byte* rows, int64_t count)
+    : x{rows, dtype_of(layout.dtype), {count, static_cast<int64_t>(layout.hidden)}} {
+  if (!comes_quantised(layout)) return;
+  const RowTensors like = RowShapes(layout, 1, {}, count).tensors();
+  x = {rows, like.tokens->dtype, like.tokens->shape};
+  scales = {rows + count * layout.value_bytes(), like.scales->dtype, like.scales->shape};
+}
+
+IdleExperts::IdleExperts(const Group& group, int rank, Layout layout)
+    : layout_(routed_layout(group)),
+      memory_(Mapping::anonymous(layout_.reply_bytes(capacity(group, rank, 1, layout)))),
+      filled_(layout == Layout::kMasked ? group.moe->placement[rank].size() : 1) {}
+
+Tensor IdleExperts::outputs(const Batch& batch) {
+  const bool masked = batch.shapes().arrangement().layout == Layout::kMasked;
+  for (size_t slab = 0; slab < filled_.size(); ++slab) {
+    const int64_t rows = masked ? batch.counts()[slab] : batch.rows();
+    if (rows <= filled_[slab]) continue;
+    // Pages that were never written are all one page of zeros, which would never leave the cache.
+    std::memset(memory_.data() + layout_.reply_bytes(masked ? batch.offsets()[slab] : 0), 0x3f,
+                layout_.reply_bytes(rows));
+    filled_[slab] = rows;
+  }
+  return {memory_.data(), dtype_of(layout_.dtype), batch.shapes().outputs()};
+}
+
 Tensor run_experts(const Group& group, const ExpertRows& batch, std::vector<std::byte>& storage) {
   const RoutedLayout layout = routed_layout(group);
   const Activation activation = activation_of(group);
   storage.resize(std::max(storage.size(), layout.reply_bytes(batch.rows)));
   const auto* tokens = static_cast<const uint8_t*>(batch.tokens);
-  const auto* scales = static_cast<const float*>(batch.scales);
+  const auto* scales = static_cast<const uint8_t*>(batch.scales);
   std::vector<float> input(layout.hidden);
   for (size_t local = 0; local < batch.experts.size(); ++local) {
     for (int64_t row = batch.offsets[local], end = row + batch.counts[local]; row < end; ++row) {
-      if (layout.quantised()) {
-        reference::dequantise(tokens + row * layout.value_bytes(), scales + row * layout.scale_count(), input);
-      } else {
-        reference::widen(layout.dtype, tokens + row * layout.value_bytes(), input);
-      }
+      decode_row(layout, tokens + row * layout.value_bytes(), scales + row * layout.scale_bytes(), input);
       apply_expert(activation, batch.experts[local], batch.layer, layout.dtype, input,
                    &storage[layout.reply_bytes(row)]);
     }
@@ -170,15 +220,11 @@ std::vector<std::byte> expected_result(const Group& group, int attention_rank, i
 
   const ReduceGroups groups = reduce_groups(group);
   std::vector<std::byte> result(tokens.values.size());
-  std::vector<float> input(layout.hidden), reply(layout.hidden), total(layout.hidden), scales(layout.scale_count());
-  std::vector<uint8_t> quantised(layout.hidden);
+  std::vector<float> input(layout.hidden), reply(layout.hidden), total(layout.hidden);
+  const Input sent(layout, tokens.values.data(), tokens.count);
   std::vector<std::byte> row(layout.plain_row_bytes());
   for (int64_t token = 0; token < tokens.count; ++token) {
-    reference::widen(layout.dtype, &tokens.values[token * row.size()], input);
-    if (layout.quantised()) {
-      reference::quantise(input, quantised.data(), scales.data());
-      reference::dequantise(quantised.data(), scales.data(), input);
-    }
+    receive_row(layout, sent, token, input);
     const Assignment assignment = assign(tokens, token, attention_rank, holders);
     std::ranges::fill(total, assignment.empty() ? 0.0F : -0.0F);  // The first reply is kept as it is, even a -0.
     std::map<int, std::vector<float>> sums;                       // By the lowest rank of each reduce group.

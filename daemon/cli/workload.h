@@ -5,9 +5,14 @@
 #include <cstdint>
 #include <vector>
 
+#include "afdlink/base/memory.h"
 #include "afdlink/client/afdlink.h"
 
 namespace afdlink::workload {
+
+// DeepSeek-V3's.
+inline constexpr int kExperts = 256;
+inline constexpr int kTopk = 8;
 
 // One attention rank's input to one layer.
 struct Tokens {
@@ -27,6 +32,28 @@ struct Tokens {
   std::vector<std::byte> values;
   std::vector<int32_t> ids;
   std::vector<float> weights;
+};
+
+// What `dispatch` takes for `count` plain rows. If it cannot quantise to the wire's format, their first bytes stand for
+// the values and the next for the scales.
+struct Input {
+  Input(const RoutedLayout& layout, const std::byte* rows, int64_t count);
+
+  Tensor x;
+  std::optional<Tensor> scales;
+};
+
+// Leaves the experts' work out: the same ordinary numbers answer every batch. Only rows in use take up memory.
+class IdleExperts {
+ public:
+  IdleExperts(const Group& group, int rank, Layout layout = Layout::kContiguous);
+
+  Tensor outputs(const Batch& batch);
+
+ private:
+  RoutedLayout layout_;
+  Mapping memory_;
+  std::vector<int64_t> filled_;  // Rows of each slab: a masked batch has one per expert, and others one in all.
 };
 
 // The group's activation. Throws InvalidArgument, naming those that there are, if the built-in experts lack it.
@@ -51,5 +78,10 @@ Tensor run_experts(const Group& group, const Batch& batch, std::vector<std::byte
 // What `combine` must return, worked out token by token with no blocks and no vector kernels. `group` is resolved, and
 // every replica in it is live.
 std::vector<std::byte> expected_result(const Group& group, int attention_rank, int layer, const Tokens& tokens);
+
+// `sorted` is not empty.
+inline Nanos percentile(std::span<const Nanos> sorted, int percent) {
+  return sorted[(sorted.size() - 1) * percent / 100];
+}
 
 }  // namespace afdlink::workload
