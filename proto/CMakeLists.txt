@@ -1,5 +1,5 @@
-afdlink_layer(proto block.cc dense.cc group.cc messages.cc query.cc socket_channel.cc socket_network.cc tensor.cc
-              tls.cc)
+afdlink_layer(proto block.cc dense.cc exchange_log.cc group.cc messages.cc query.cc socket_channel.cc
+              socket_network.cc tensor.cc tls.cc)
 target_link_libraries(afdlink_proto PUBLIC afdlink::base PRIVATE nlohmann_json::nlohmann_json PkgConfig::openssl)
 
 # The kernels may see the formats of a block and nothing else of this folder.

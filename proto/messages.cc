@@ -61,14 +61,27 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MirrorWithdrawal, mirror)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Heartbeat, cleared)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, incarnation, silent, cleared)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Drain, group, rank, node, undo)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Spread, low_ns, median_ns)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PairReading, ffn, samples, wire, queue, compute)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AwaitedRequest, stage, layer, ticket, age_ms, awaited)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankReading, group, role, rank, incarnation, stages, exchanges_per_s, bytes_per_s,
+                                   samples, p50_ns, p99_ns, pack_ns, combine_ns, reply_ns, round_ns, own, pairs, waits,
+                                   tokens_per_s, serving)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Readings, node, trouble, ranks)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Straggler, cause, role, rank, nodes, excess_ns, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Verdict, group, measured, stragglers)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TraceQuery, duration_ms, spans, group)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TraceChunk, group, rank, incarnation, began_ns, read_ns, gpu_clock, missed, words)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TraceEnd, full)
 
 namespace {
 
 // In the order of Message's alternatives.
 constexpr std::array kTypes{
-    "refusal", "status_query", "claim",   "attached",      "peer",         "trouble",           "traffic",
-    "node",    "release",      "cluster", "link_hello",    "mirror_offer", "mirror_withdrawal", "heartbeat",
-    "report",  "drain",        "probe",   "mirror_memory", "survey",       "measurement"};
+    "refusal",  "status_query", "claim",       "attached",      "peer",         "trouble",           "traffic",
+    "node",     "release",      "cluster",     "link_hello",    "mirror_offer", "mirror_withdrawal", "heartbeat",
+    "report",   "drain",        "probe",       "mirror_memory", "survey",       "measurement",       "readings_query",
+    "readings", "trace_query",  "trace_chunk", "trace_end"};
 static_assert(kTypes.size() == std::variant_size_v<Message>);
 
 template <size_t Index = 0>
@@ -81,17 +94,33 @@ Message decode_as(const std::string& type, const json& in) {
   }
 }
 
-}  // namespace
-
-std::string encode(const Message& message) {
+json tagged(const Message& message) {
   json out = std::visit([](const auto& alternative) { return json(alternative); }, message);
   out["type"] = kTypes[message.index()];
+  return out;
+}
+
+std::string dump(const json& out) {
   try {
     return out.dump();
   } catch (const json::exception& error) {
     throw InvalidArgument("names must be UTF-8: {}", error.what());
   }
 }
+
+}  // namespace
+
+std::string encode(const Message& message) { return dump(tagged(message)); }
+
+std::string encode_status(const Cluster& cluster, const std::vector<Readings>& readings,
+                          const std::vector<Verdict>& verdicts) {
+  json out = tagged(cluster);
+  out["readings"] = readings;
+  out["verdicts"] = verdicts;
+  return dump(out);
+}
+
+std::string json_string(const std::string& text) { return dump(text); }
 
 Message decode(std::string_view text) {
   try {

@@ -9,6 +9,7 @@
 
 #include "afdlink/base/error.h"
 #include "afdlink/proto/group.h"
+#include "afdlink/proto/readings.h"
 
 namespace afdlink {
 
@@ -253,15 +254,20 @@ struct MirrorWithdrawal {
   uint64_t mirror = 0;
 };
 
-using Message =
-    std::variant<Refusal, StatusQuery, Claim, Attached, Peer, Trouble, Traffic, Node, Release, Cluster, LinkHello,
-                 MirrorOffer, MirrorWithdrawal, Heartbeat, Report, Drain, Probe, MirrorMemory, Survey, Measurement>;
+using Message = std::variant<Refusal, StatusQuery, Claim, Attached, Peer, Trouble, Traffic, Node, Release, Cluster,
+                             LinkHello, MirrorOffer, MirrorWithdrawal, Heartbeat, Report, Drain, Probe, MirrorMemory,
+                             Survey, Measurement, ReadingsQuery, Readings, TraceQuery, TraceChunk, TraceEnd>;
 
 inline constexpr int kMaxNesting = 8;
 
 // JSON: an object with the fields above and a "type". Both throw InvalidArgument.
 std::string encode(const Message& message);
 Message decode(std::string_view text);
+
+// For the tools, which thus need not compile the JSON library. The first is the cluster with two more fields.
+std::string encode_status(const Cluster& cluster, const std::vector<Readings>& readings,
+                          const std::vector<Verdict>& verdicts);
+std::string json_string(const std::string& text);
 
 // Builds a visitor from lambdas.
 template <typename... Handlers>

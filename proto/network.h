@@ -54,6 +54,8 @@ class Network {
                           std::function<void(std::unique_ptr<Channel>)> on_channel) = 0;
   virtual Subscription every(Nanos period, std::function<void()> callback) = 0;
   virtual Subscription when_signalled(int eventfd, std::function<void()> callback) = 0;
+  // How many callers its listeners, or their channels, have turned away.
+  virtual uint64_t refusals(Scope /*scope*/) const { return 0; }
 };
 
 // Silence is counted in ticks of the listener's own loop rather than by the clock. A process that was frozen or starved

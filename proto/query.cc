@@ -1,5 +1,7 @@
 #include "afdlink/proto/query.h"
 
+#include <set>
+
 #include "afdlink/proto/socket_network.h"
 
 namespace afdlink {
@@ -47,6 +49,48 @@ Cluster query_scheduler(const std::string& address, const Message& request, cons
 
 Measurement survey_from(const Node& node, const Survey& survey, const Ciphers& ciphers) {
   return query<Measurement>({"server", Network::Scope::kCluster, node.address, ciphers, 30s}, survey);
+}
+
+std::vector<Node> nodes_holding(const Cluster& cluster,
+                                const std::function<bool(const GroupState&, const Holder&)>& wanted) {
+  std::set<std::string> names;
+  for (const GroupState& group : cluster.groups) {
+    for (const Holder& holder : group.holders) {
+      if (wanted(group, holder)) names.insert(holder.node);
+    }
+  }
+  std::vector<Node> nodes = cluster.nodes;
+  std::erase_if(nodes, [&](const Node& node) { return !names.contains(node.name); });
+  return nodes;
+}
+
+std::vector<std::string> ask_nodes(const std::vector<Node>& nodes, const Message& request, const Ciphers& ciphers,
+                                   Nanos timeout, const std::function<bool(size_t node, const Message&)>& on_answer) {
+  SocketNetwork network({ciphers});
+  std::vector<std::string> failures(nodes.size(), fmt::format("no answer came in {} s", timeout / 1s));
+  std::map<size_t, std::unique_ptr<Channel>> channels;
+  const auto end = [&](size_t node, const std::string& failure) {
+    failures[node] = failure;
+    channels.erase(node);
+    if (channels.empty()) network.loop().stop();
+  };
+  for (size_t node = 0; node < nodes.size(); ++node) {
+    try {
+      Channel& channel = *(channels[node] = network.dial(Network::Scope::kCluster, nodes[node].address));
+      channel.open(
+          [&, node](const Message& message, auto&) {
+            if (const auto* refusal = std::get_if<Refusal>(&message)) return end(node, refusal->reason);
+            if (!on_answer(node, message)) end(node, "");
+          },
+          [&, node](const std::string& reason) { end(node, reason); });
+      channel.send(request);
+    } catch (const Error& error) {
+      failures[node] = error.what();
+    }
+  }
+  const Subscription deadline = network.every(timeout, [&] { network.loop().stop(); });
+  if (!channels.empty()) network.loop().run();
+  return failures;
 }
 
 void probe_server(const std::string& socket_path, int dma_buf, const std::string& pci) {

@@ -69,10 +69,10 @@ void SocketChannel::hang_up(const std::string& reason) {
 
 void SocketChannel::send(const Message& message, std::initializer_list<int> descriptors) {
   const std::string text = encode(message);
-  if (unsent_bytes_ + text.size() > kMaxUnsentBytes ||
-      unsent_descriptors_ + descriptors.size() > kMaxUnsentDescriptors) {
-    return hang_up("it does not read what it is sent");
-  }
+  const bool full =
+      unsent_bytes_ + text.size() > kMaxUnsentBytes || unsent_descriptors_ + descriptors.size() > kMaxUnsentDescriptors;
+  if (refusals_ != nullptr && (full ? closed_because_.empty() : std::holds_alternative<Refusal>(message))) ++*refusals_;
+  if (full) return hang_up("it does not read what it is sent");
   const FramePrefix prefix{.format_version = kFormatVersion,
                            .bytes = static_cast<uint32_t>(text.size()),
                            .descriptors = static_cast<uint32_t>(descriptors.size())};

@@ -14,6 +14,9 @@ class SocketChannel final : public Channel {
   // Also closes when the peer's process exits, since children that it has forked keep its socket open.
   void follow_peer_process(EventLoop& loop);
 
+  // `count` grows with each refusal that this sends, and if it hangs up on a peer that does not read.
+  void count_refusals(uint64_t& count) { refusals_ = &count; }
+
   // For an accepted channel with a cipher, ahead of `open`, which `on_success` should call.
   void authenticate(Callback on_success, OnClose on_failure);
 
@@ -42,6 +45,7 @@ class SocketChannel final : public Channel {
   std::unique_ptr<Cipher> cipher_;
   size_t unauthenticated_bytes_ = 0;  // That have been received.
   Callback on_authenticated_;
+  uint64_t* refusals_ = nullptr;
   Fd peer_process_;
   std::optional<Watch> exit_watch_;
   OnMessage on_message_;

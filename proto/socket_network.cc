@@ -49,8 +49,12 @@ class Gate {
  public:
   using OnChannel = std::function<void(std::unique_ptr<Channel>)>;
 
-  Gate(EventLoop& loop, const SocketOptions& options, OnChannel on_channel)
-      : loop_(loop), options_(options), on_channel_(std::move(on_channel)), ticker_(loop, 500ms, [this] {
+  Gate(EventLoop& loop, const SocketOptions& options, uint64_t& refusals, OnChannel on_channel)
+      : loop_(loop),
+        options_(options),
+        refusals_(refusals),
+        on_channel_(std::move(on_channel)),
+        ticker_(loop, 500ms, [this] {
           while (!callers_.empty() && now() >= callers_.front().deadline)
             refuse(callers_.begin(), "it did not finish a handshake in time");
         }) {}
@@ -63,6 +67,7 @@ class Gate {
                          std::move(from), now() + kHelloTimeout});
     caller->channel->authenticate(
         [this, caller] {
+          caller->channel->count_refusals(refusals_);
           std::unique_ptr<Channel> channel = std::move(caller->channel);
           callers_.erase(caller);
           on_channel_(std::move(channel));
@@ -78,12 +83,14 @@ class Gate {
   };
 
   void refuse(std::list<Caller>::iterator caller, const std::string& reason) {
+    ++refusals_;
     options_.warn(fmt::format("refused {}: {}", caller->from, reason));
     callers_.erase(caller);
   }
 
   EventLoop& loop_;
   const SocketOptions& options_;
+  uint64_t& refusals_;
   const OnChannel on_channel_;
   std::list<Caller> callers_;  // Oldest first.
   Ticker ticker_;
@@ -153,10 +160,13 @@ Network::Listener SocketNetwork::listen(Scope scope, const std::string& address,
   if (!local) require_secret(resolve(address), options_.ciphers);
   Fd listener = local ? listen_unix(address) : listen_tcp(resolve(address));
   std::string chosen = local ? address : Address::local(listener.get()).text();
-  const auto gate = !local && options_.ciphers ? std::make_shared<Gate>(loop_, options_, on_channel) : nullptr;
-  const auto on_connection = [this, local, gate, on_channel = std::move(on_channel)](Fd socket) {
+  uint64_t& refusals = refusals_[static_cast<size_t>(scope)];
+  const auto gate =
+      !local && options_.ciphers ? std::make_shared<Gate>(loop_, options_, refusals, on_channel) : nullptr;
+  const auto on_connection = [this, local, gate, &refusals, on_channel = std::move(on_channel)](Fd socket) {
     if (gate) return gate->admit(std::move(socket));
     auto channel = std::make_unique<SocketChannel>(loop_, std::move(socket));
+    channel->count_refusals(refusals);
     if (local) channel->follow_peer_process(loop_);
     on_channel(std::move(channel));
   };

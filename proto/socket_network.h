@@ -2,6 +2,7 @@
 // its first byte.
 #pragma once
 
+#include <array>
 #include <future>
 #include <map>
 
@@ -48,6 +49,7 @@ class SocketNetwork final : public Network {
                   std::function<void(std::unique_ptr<Channel>)> on_channel) override;
   Subscription every(Nanos period, Callback callback) override;
   Subscription when_signalled(int eventfd, Callback callback) override;
+  uint64_t refusals(Scope scope) const override { return refusals_[static_cast<size_t>(scope)]; }
 
  private:
   struct Lookup {
@@ -61,6 +63,7 @@ class SocketNetwork final : public Network {
 
   const SocketOptions options_;
   std::map<std::string, Lookup> lookups_;
+  std::array<uint64_t, 2> refusals_{};
   EventLoop loop_;
 };
 

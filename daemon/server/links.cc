@@ -10,18 +10,21 @@
 namespace afdlink {
 
 Links::Links(Network& network, std::vector<Transport*> transports, int pollers, const Node& self,
-             const std::string& listen, std::function<void()> on_change)
+             const std::string& listen, std::function<void()> on_change, OnTool on_tool)
     : network_(network),
       transports_(std::move(transports)),
       pollers_(pollers),
       self_(self),
       on_change_(std::move(on_change)),
+      on_tool_(std::move(on_tool)),
       trials_(network, self),
       callers_(
           [this](Caller& caller, const Message& message, auto&) {
-            if (!is_operator(caller.user)) throw Unavailable("the servers of a cluster must run as one user");
+            if (!is_operator(caller.user))
+              throw Unavailable("the servers of a cluster must run as one user, and answer only that user and root");
             std::visit(Overloaded{[&](const LinkHello& hello) { on_hello(caller, hello); },
-                                  [&](const Survey& survey) { on_survey(caller, survey); }, kUnexpected},
+                                  [&](const Survey& survey) { on_survey(caller, survey); },
+                                  [&](const auto&) { pass_on(caller, message); }},
                        message);
           },
           [](const Caller&, const std::string&) {}),
@@ -47,6 +50,11 @@ void Links::on_survey(Caller& caller, const Survey& survey) {
   tool->open([](const Message& message, auto&) { kUnexpected(message); }, [](const std::string&) {});
   trials_.start(survey.peer, transport_named(name), bit(static_cast<int>(survey.rail - first)), Gauge::Task::kMeasure,
                 [tool](const Measurement& measurement) { tool->send(measurement); });
+}
+
+void Links::pass_on(Caller& caller, const Message& message) {
+  on_tool_(message, caller.channel);
+  if (!caller.channel) callers_.drop(caller, "");
 }
 
 std::unique_ptr<Channel> Links::take(Caller& caller) {
@@ -95,6 +103,7 @@ void Links::learn_from(const Link& dropped, const std::string& reason, Nanos sil
 }
 
 void Links::dial(const Node& peer) {
+  ++dials_;
   try {
     const std::vector<Transport*> shared = shared_with(peer);
     if (shared.empty()) {
@@ -116,6 +125,7 @@ void Links::seek_better(const Link& link, const Node& peer) {
   const RailMask missing = best.working_rails() & ~(&link.transport() == &best ? link.rails() : 0);
   if (missing == 0 || std::ranges::count(shared_with(peer), &best) == 0 || !known_[peer.name].route.trial_due(kTick))
     return;
+  ++rail_trials_;
   trials_.start(peer, best, missing, Gauge::Task::kCheck, [this, name = peer.name](const Measurement& result) {
     if (known_.contains(name)) known_[name].route.end_trial(result.failure.empty());
   });
@@ -149,6 +159,8 @@ bool Links::maintain(const Roster& roster) {
       continue;
     }
     if (!link->peer().empty()) {
+      drops_ += link->announced ? 1 : 0;
+      stalls_ += link->stalled() ? 1 : 0;
       learn_from(*link, reason, roster.cluster().silence_ms * 1ms);
       note_failure(link->peer(), reason);
       outages_[link->peer()].length = std::max(outages_[link->peer()].length, link->quiet());
@@ -227,6 +239,14 @@ std::string Links::why_down(const std::string& node) const {
   if (outage == outages_.end() || outage->second.reason.empty())
     return fmt::format("there is no link to node '{}' yet", node);
   return fmt::format("the link to node '{}' is down: {}", node, outage->second.reason);
+}
+
+void Links::add_series(SeriesList& series) const {
+  series.counter("link_dials_total", "Attempts to make a link, retries included", {}, dials_);
+  series.counter("link_drops_total", "Links that were up and ended", {}, drops_);
+  series.counter("link_stalls_total", "Links that ended because a write did not finish", {}, stalls_);
+  series.counter("rail_trials_total", "Test transfers to learn whether a rail is back", {}, rail_trials_);
+  series.gauge("links_down", "Nodes that a rank here needs and that have no link", {}, outages_.size());
 }
 
 }  // namespace afdlink

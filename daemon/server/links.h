@@ -5,6 +5,7 @@
 #include <list>
 #include <map>
 
+#include "afdlink/daemon/server/monitor/series.h"
 #include "afdlink/daemon/server/roster.h"
 #include "afdlink/daemon/server/route.h"
 #include "afdlink/daemon/server/trials.h"
@@ -14,8 +15,11 @@ namespace afdlink {
 
 class Links {
  public:
+  // Gets the messages that are not about links. It may take the channel, after which it must not throw.
+  using OnTool = std::function<void(const Message&, std::unique_ptr<Channel>&)>;
+
   Links(Network& network, std::vector<Transport*> transports, int pollers, const Node& self, const std::string& listen,
-        std::function<void()> on_change);
+        std::function<void()> on_change, OnTool on_tool);
 
   const std::string& address() const { return listener_.address; }
 
@@ -29,6 +33,7 @@ class Links {
   bool is_silent(const std::string& node) const;
   // For error messages about a node that has no link.
   std::string why_down(const std::string& node) const;
+  void add_series(SeriesList& series) const;
 
  private:
   // A connection that has yet to say what it is for.
@@ -50,6 +55,7 @@ class Links {
 
   void on_hello(Caller& caller, const LinkHello& hello);
   void on_survey(Caller& caller, const Survey& survey);
+  void pass_on(Caller& caller, const Message& message);
   std::unique_ptr<Channel> take(Caller& caller);
   Transport& transport_named(const std::string& name) const;
   std::vector<Transport*> shared_with(const Node& peer) const;
@@ -67,6 +73,11 @@ class Links {
   const int pollers_;
   const Node& self_;
   const std::function<void()> on_change_;
+  const OnTool on_tool_;
+  uint64_t dials_ = 0;
+  uint64_t drops_ = 0;
+  uint64_t stalls_ = 0;
+  uint64_t rail_trials_ = 0;
   std::list<Link> links_;  // Oldest first.
   std::map<std::string, Outage> outages_;
   std::map<std::string, Known> known_;  // Of the nodes that the scheduler lists.

@@ -5,6 +5,7 @@
 namespace afdlink {
 
 void SchedulerClient::connect() {
+  ++dials_;
   try {
     channel_ = network_.dial(Network::Scope::kCluster, address_);
   } catch (const Error& error) {

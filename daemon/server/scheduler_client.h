@@ -21,6 +21,8 @@ class SchedulerClient {
   void connect();
   // Throws if the scheduler keeps refusing this server.
   void tick(Nanos silence);
+  bool connected() const { return channel_ && trusted_; }
+  uint64_t dials() const { return dials_; }
   // Dropped while there is no connection.
   void send(const Message& message) {
     if (channel_) channel_->send(message);
@@ -38,6 +40,7 @@ class SchedulerClient {
   static constexpr size_t kMaxReasons = 8;
   std::set<std::string> reasons_;  // That have been logged since it was last reached.
   int64_t ticks_ = 0;
+  uint64_t dials_ = 0;
   Nanos quiet_{};
   std::string refusal_;
   Nanos refused_for_{};

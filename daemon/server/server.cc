@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "afdlink/base/random.h"
+#include "afdlink/daemon/server/monitor/waits.h"
 #include "afdlink/daemon/server/probe.h"
 
 namespace afdlink {
@@ -17,7 +18,8 @@ std::string describe(const Claim& claim) {
 }  // namespace
 
 Server::Server(Network& network, std::vector<Transport*> transports, Poller& poller, ServerOptions options)
-    : transports_(std::move(transports)),
+    : network_(network),
+      transports_(std::move(transports)),
       poller_(poller),
       options_(std::move(options)),
       self_{.name = options_.node,
@@ -29,7 +31,9 @@ Server::Server(Network& network, std::vector<Transport*> transports, Poller& pol
       sessions_(
           [this](Session& session, const Message& message, std::vector<Fd>& fds) { handle(session, message, fds); },
           [this](Session& session, const std::string& reason) { detach(session, reason); }),
-      links_(network, transports_, poller.count(), self_, options_.listen, [this] { reconcile(); }),
+      links_(
+          network, transports_, poller.count(), self_, options_.listen, [this] { reconcile(); },
+          [this](const Message& message, std::unique_ptr<Channel>& channel) { serve_tool(message, channel); }),
       wiring_(poller, links_, roster_),
       scheduler_(network, options_.scheduler,
                  {.on_connect =
@@ -125,6 +129,8 @@ void Server::detach(Session& session, const std::string& reason) {
   poller_.remove_doorbell(session.doorbell);
   scheduler_.send(Release{claim.incarnation});
   if (!session.attached) return;
+  ++departures_;
+  monitor_.forget(*session.rank, now());
   spdlog::info("{} left: {}", describe(claim), reason);
   if (!claim.memory.on_device()) roster_.mark_lost(claim.incarnation);  // Or else its mirrors here hear of it in turn.
   departed_.push_back({session.rank, time_ + Roster::kLinger});
@@ -154,7 +160,50 @@ void Server::on_rank_refused(const Refusal& refusal) {
   if (session != sessions_.end()) sessions_.refuse(*session, refusal);
 }
 
-// ---- Keeping everyone up to date
+// ---- Being watched
+
+void Server::serve_tool(const Message& message, std::unique_ptr<Channel>& channel) {
+  const auto send_readings = [&](const ReadingsQuery&) {
+    LocalRanks attached;
+    for (const Session& session : sessions_) {
+      if (session.attached) attached.push_back(session.rank);
+    }
+    channel->send(
+        monitor_.readings(now(), [&](const LocalRank& rank) { return waits_of(rank, attached, roster_, wiring_); }));
+  };
+  std::visit(
+      Overloaded{send_readings, [&](const TraceQuery& query) { monitor_.record(query, channel, now()); }, kUnexpected},
+      message);
+}
+
+SeriesList Server::series() const {
+  SeriesList series;
+  series.gauge("scheduler_connected", "Whether this server is in touch with the scheduler", {}, scheduler_.connected());
+  series.counter("scheduler_dials_total", "Attempts to reach the scheduler, retries included", {}, scheduler_.dials());
+  series.counter("rank_attaches_total", "Ranks that have attached", {}, attaches_);
+  series.counter("rank_losses_total", "Ranks that have closed, died or been replaced", {}, departures_);
+  series.counter("rank_silences_total", "Times that a rank has fallen silent", {}, silences_);
+  for (const auto& [scope, name] : {std::pair{Network::Scope::kNode, "node"}, {Network::Scope::kCluster, "cluster"}}) {
+    series.counter("refusals_total", "Callers and requests that were turned away", {{"from", name}},
+                   network_.refusals(scope));
+  }
+  links_.add_series(series);
+  const Traffic sent = traffic();
+  series.counter("link_sent_bytes_total", "Payload written to links", {}, sent.bytes);
+  series.counter("link_transfers_total", "Blocks written to links", {}, sent.transfers);
+  for (const RailTraffic& rail : sent.rails)
+    series.counter("rail_sent_bytes_total", "Bytes written to an RDMA port", {{"rail", rail.name}}, rail.bytes);
+  for (const RailState& rail : self_.rails) {
+    series.gauge("rail_up", "Whether a rail can carry traffic", {{"transport", rail.transport}, {"rail", rail.name}},
+                 rail.trouble.empty());
+  }
+  for (const LinkState& link : self_.links) {
+    series.gauge("link_rails", "The rails of a link that is up", {{"peer", link.node}, {"transport", link.transport}},
+                 link.rails.size());
+  }
+  monitor_.add_series(series);
+  return series;
+}
 
 Traffic Server::traffic() const {
   Traffic traffic = poller_.traffic();
@@ -163,6 +212,8 @@ Traffic Server::traffic() const {
   }
   return traffic;
 }
+
+// ---- Keeping everyone up to date
 
 void Server::describe_self() {
   const Node before = self_;
@@ -182,6 +233,7 @@ void Server::tick() {
   const Nanos silence = roster_.cluster().silence_ms * 1ms;
   scheduler_.tick(silence);
   sessions_.tick();
+  monitor_.tick(now());
 
   for (Transport* transport : transports_) transport->maintain();
   if (time_ / kTick % kTicksPerHeartbeat == 0) describe_self();
@@ -190,6 +242,7 @@ void Server::tick() {
     if (!session.attached) continue;
     if (const bool silent = session.quiet >= silence; std::exchange(session.rank->silent, silent) != silent) {
       spdlog::warn("{} {}", describe(session.rank->claim()), silent ? "is silent" : "is back");
+      silences_ += silent ? 1 : 0;
       changed = true;
     }
     send_report(session);
@@ -221,6 +274,8 @@ void Server::reconcile() {
     if (std::ranges::count(granted, session.rank) != 0) {
       session.briefing.update(*session.channel, *session.rank, {roster_, wiring_, links_, granted, departed});
       if (std::exchange(session.attached, true)) continue;
+      ++attaches_;
+      monitor_.watch(session.rank, now());
       session.channel->send(Attached{}, {poller_.control_fd(), session.doorbell.get()});
       spdlog::info("{} attached", describe(session.rank->claim()));
     } else if (session.rank) {

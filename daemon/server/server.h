@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "afdlink/daemon/server/briefing.h"
+#include "afdlink/daemon/server/monitor/monitor.h"
 #include "afdlink/daemon/server/scheduler_client.h"
 #include "afdlink/proto/sessions.h"
 
@@ -26,6 +27,9 @@ class Server {
   // The transports are in order of preference.
   Server(Network& network, std::vector<Transport*> transports, Poller& poller, ServerOptions options);
   ~Server();
+
+  // For Prometheus.
+  SeriesList series() const;
 
  private:
   struct Session : SessionBase {
@@ -52,11 +56,14 @@ class Server {
   void send_report(Session& session);
   void on_rank_refused(const Refusal& refusal);
 
+  void serve_tool(const Message& message, std::unique_ptr<Channel>& channel);
   Traffic traffic() const;
+
   void describe_self();
   void tick();
   void reconcile();
 
+  const Network& network_;
   const std::vector<Transport*> transports_;
   Poller& poller_;
   const ServerOptions options_;
@@ -65,6 +72,10 @@ class Server {
   Roster roster_;
   Sessions<Session> sessions_;
   std::vector<Departed> departed_;
+  uint64_t attaches_ = 0;
+  uint64_t departures_ = 0;
+  uint64_t silences_ = 0;
+  Monitor monitor_;
   Links links_;
   Wiring wiring_;
   SchedulerClient scheduler_;
