@@ -36,7 +36,7 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-foreach(package fmt spdlog CLI11 nlohmann_json hwy)
+foreach(package fmt spdlog CLI11 nlohmann_json hwy tomlplusplus)
   find_package(${package} CONFIG QUIET)
   if(NOT ${package}_FOUND)
     message(FATAL_ERROR "afdlink needs ${package}. On Debian, deploy/install-deps installs everything it needs.")

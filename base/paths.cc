@@ -11,6 +11,7 @@ namespace afdlink {
 namespace {
 
 constexpr const char* kSystemRuntimeDir = "/run/afdlink";
+constexpr const char* kSocketName = "/server.sock";
 
 std::string environment(const char* name) {
   const char* value = ::secure_getenv(name);
@@ -42,14 +43,16 @@ void prepare_runtime_dir(const std::string& path) {
 
 std::string default_server_socket(const std::string& runtime_dir) {
   const std::string chosen = environment("AFDLINK_SOCKET");
-  return chosen.empty() ? runtime_dir + "/server.sock" : chosen;
+  return chosen.empty() ? runtime_dir + kSocketName : chosen;
+}
+
+bool has_own_server() {
+  const std::string own_dir = default_runtime_dir();
+  return is_trusted_directory(own_dir) && ::access((own_dir + kSocketName).c_str(), F_OK) == 0;
 }
 
 std::string default_rank_socket() {
-  const std::string own_dir = default_runtime_dir();
-  const std::string own = default_server_socket(own_dir);
-  const bool has_own_server = is_trusted_directory(own_dir) && ::access(own.c_str(), F_OK) == 0;
-  return has_own_server ? own : default_server_socket(kSystemRuntimeDir);
+  return default_server_socket(has_own_server() ? default_runtime_dir() : kSystemRuntimeDir);
 }
 
 }  // namespace afdlink

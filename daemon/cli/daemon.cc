@@ -1,15 +1,34 @@
 #include "afdlink/daemon/cli/daemon.h"
 
+#include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 
 #include <csignal>
 
+#include "afdlink/daemon/cli/service.h"
+
 namespace afdlink::cli {
+namespace {
+
+class SyslogPriority final : public spdlog::custom_flag_formatter {
+ public:
+  void format(const spdlog::details::log_msg& message, const std::tm& /*time*/, spdlog::memory_buf_t& line) override {
+    line.push_back(std::string_view("7764326").at(message.level));  // From trace to off.
+  }
+  std::unique_ptr<custom_flag_formatter> clone() const override { return std::make_unique<SyslogPriority>(); }
+};
+
+}  // namespace
 
 void start_daemon(const DaemonFlags& flags, const std::string& name) {
   spdlog::set_default_logger(spdlog::stderr_color_mt(name));
+  if (stderr_is_journal()) {  // Which adds the time and the unit itself.
+    auto formatter = std::make_unique<spdlog::pattern_formatter>();
+    formatter->add_flag<SyslogPriority>('*').set_pattern("<%*>%v");
+    spdlog::set_formatter(std::move(formatter));
+  }
   spdlog::set_level(spdlog::level::from_str(flags.log_level));
   (void)std::signal(SIGPIPE, SIG_IGN);
   if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {  // Each mirror takes two descriptors.

@@ -1,18 +1,78 @@
 // The command line. Exit status: 0 done, 1 failed, 2 wrong usage.
 #include <CLI/CLI.hpp>
 
+#include "afdlink/base/cpu_claim.h"
 #include "afdlink/base/error.h"
 #include "afdlink/daemon/cli/commands.h"
+#include "afdlink/daemon/cli/config_flags.h"
+#include "afdlink/daemon/cli/manual.h"
+#include "afdlink/daemon/cli/service.h"
 
 namespace afdlink::cli {
 namespace {
+
+void add_commands(CLI::App& app);
+
+// A mistake in any table is refused, whichever command reads the file.
+std::vector<Setting> read_checked_config(const std::string& path) {
+  std::vector<Setting> settings = read_config(path);
+  CLI::App scratch;
+  add_commands(scratch);
+  check_settings(scratch, settings);
+  return settings;
+}
+
+// The system's configuration serves a tool that asks about the system's cluster. Its secret would fail on any other.
+std::vector<Setting> system_settings(const CLI::App& tool, const ToolFlags& flags) {
+  if (flags.scheduler.empty() || has_own_server() || ::access(kSystemConfig, F_OK) != 0) return {};
+  std::vector<Setting> settings = read_checked_config(kSystemConfig);
+  const Setting* scheduler = setting_for(tool, "scheduler", settings);
+  const std::string configured = scheduler == nullptr ? kDefaultScheduler : scheduler->values[0];
+  if (tool.count("--scheduler") != 0 && flags.scheduler != configured) return {};
+  const Setting* secret = setting_for(tool, "secret-file", settings);
+  if (tool.count("--secret-file") == 0 && secret != nullptr && ::access(secret->values[0].c_str(), R_OK) != 0 &&
+      errno == EACCES) {
+    throw Unavailable("only an operator may read the cluster's secret, {}; use sudo", secret->values[0]);
+  }
+  return settings;
+}
 
 // Adds a command, and returns its flags for options to be bound to.
 template <typename Flags>
 std::pair<CLI::App*, Flags*> add_command(CLI::App& app, const char* name, const char* about,
                                          void (*run)(const Flags&)) {
   const auto flags = std::make_shared<Flags>();
-  return {app.add_subcommand(name, about)->callback([flags, run] { run(*flags); }), flags.get()};
+  CLI::App* command = app.add_subcommand(name, about);
+  const CLI::Option* config = command->add_option("--config")
+                                  ->description("A TOML file with the flags that are not given here")
+                                  ->type_name("FILE");
+  command->callback([command, config, flags, run] {
+    if (!config->empty()) {
+      apply_settings(*command, read_checked_config(config->results()[0]));
+    } else if constexpr (std::is_base_of_v<ToolFlags, Flags>) {
+      apply_settings(*command, system_settings(*command, *flags));
+    }
+    run(*flags);
+  });
+  return {command, flags.get()};
+}
+
+// Has a value parsed while its origin is still known, so that an error can name the flag, or the file and the key.
+template <typename Parse>
+CLI::Validator parsed_by(Parse parse, bool may_be_empty = true) {
+  return {[=](const std::string& value) -> std::string {
+            try {
+              if (!value.empty() || !may_be_empty) parse(value);
+            } catch (const InvalidArgument& error) {
+              return error.what();
+            }
+            return "";
+          },
+          ""};
+}
+
+void add_address(CLI::App* command, const char* flag, std::string& address, const char* about) {
+  command->add_option(flag, address, about)->type_name("HOST:PORT")->check(parsed_by(HostPort::parse, address.empty()));
 }
 
 void add_log_level(CLI::App* command, std::string& level) {
@@ -32,15 +92,19 @@ void add_secret_file(CLI::App* command, std::string& path) {
 }
 
 void add_tool_flags(CLI::App* command, ToolFlags& flags) {
-  command->add_option("--scheduler", flags.scheduler, "The scheduler's address")->type_name("HOST:PORT");
+  add_address(command, "--scheduler", flags.scheduler, "The scheduler's address");
   add_secret_file(command, flags.secret_file);
   command->add_flag("--json", flags.json, "Report in JSON");
 }
 
 void add_daemon_flags(CLI::App* command, DaemonFlags& flags) {
   add_secret_file(command, flags.secret_file);
-  command->add_option("--cpus", flags.cpus, "CPUs to claim, such as 2-3 (default: a free core)")->type_name("LIST");
-  command->add_option("--runtime-dir", flags.runtime_dir, "For sockets and CPU claims")->type_name("DIR");
+  command->add_option("--cpus", flags.cpus, "CPUs to claim, such as 2-3 (default: a free core)")
+      ->type_name("LIST")
+      ->check(parsed_by(parse_cpu_list));
+  command->add_option("--runtime-dir", flags.runtime_dir, "For sockets and CPU claims (default: one for each user)")
+      ->type_name("DIR")
+      ->default_str("");
   add_log_level(command, flags.log_level);
 }
 
@@ -95,23 +159,26 @@ void add_network_flags(CLI::App* server, ServerFlags& flags) {
 
 void add_daemons(CLI::App& app) {
   const auto [scheduler, own] = add_command(app, "scheduler", "Run the cluster's scheduler", run_scheduler);
-  scheduler->add_option("--listen", own->listen, "Where servers reach it")->type_name("HOST:PORT");
+  add_address(scheduler, "--listen", own->listen, "Where servers reach it");
   scheduler->add_option("--silence", own->silence, "Seconds after which a silent rank or node is suspect")
       ->check(CLI::Range(0.5, 3600.0));
   add_daemon_flags(scheduler, *own);
 
   const auto [server, flags] = add_command(app, "server", "Run a node's server", run_server);
-  server->add_option("--scheduler", flags->scheduler, "The scheduler's address")->type_name("HOST:PORT");
-  server->add_option("--node", flags->node, "This node's name (default: the host name)")->type_name("NAME");
+  add_address(server, "--scheduler", flags->scheduler, "The scheduler's address");
+  server->add_option("--node", flags->node, "This node's name (default: the host name)")
+      ->type_name("NAME")
+      ->check(parsed_by([](const std::string& name) { check_name("the node's name", name); }));
   server->add_option("--socket", flags->socket, "Where ranks attach (default: server.sock in the runtime directory)")
-      ->type_name("PATH");
+      ->type_name("PATH")
+      ->envname("AFDLINK_SOCKET");
   add_network_flags(server, *flags);
-  server->add_option("--metrics", flags->metrics, "Where to serve Prometheus metrics (default: nowhere)")
-      ->type_name("HOST:PORT");
+  add_address(server, "--metrics", flags->metrics, "Where to serve Prometheus metrics (default: nowhere)");
   server
       ->add_option("--memory-per-user", flags->memory_per_user,
                    "For one user's blocks and mirrors (default: half the memory)")
       ->transform(CLI::AsSizeValue(false))
+      ->check(CLI::Range(uint64_t{0}, uint64_t{INT64_MAX}).description(""))  // A negative number wraps around.
       ->default_str("");
   add_daemon_flags(server, *flags);
 }
@@ -175,11 +242,15 @@ void add_bench(CLI::App& app) {
 }
 
 void add_drain(CLI::App& app) {
-  const auto [drain, flags] =
-      add_command(app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", run_drain);
+  const auto [drain, flags] = add_command(
+      app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", +[](const DrainFlags& all) {
+        // CLI11 would check this before the configuration is read.
+        if (all.rank && all.group.empty()) throw InvalidArgument("--rank requires --group");
+        run_drain(all);
+      });
   add_tool_flags(drain, *flags);
-  CLI::Option* group = drain->add_option("--group", flags->group, "Only ranks of this group")->type_name("NAME");
-  drain->add_option("--rank", flags->rank, "This FFN rank")->needs(group);
+  drain->add_option("--group", flags->group, "Only ranks of this group")->type_name("NAME");
+  drain->add_option("--rank", flags->rank, "This FFN rank of --group");
   drain->add_option("--node", flags->node, "The FFN ranks on this node")->type_name("NAME");
   drain->add_flag("--undo", flags->undo, "Give them work again");
   drain->add_option("--timeout", flags->timeout, "Seconds to wait")->check(CLI::Range(0.0, 86400.0));
@@ -198,11 +269,16 @@ void add_inline_rank(CLI::App& app) {
   command->add_option("--user", flags->user)->required();
 }
 
-int run(int argc, char** argv) {
-  CLI::App app("A transport daemon for attention-FFN disaggregation.", "afdlink");
+void add_check_config(CLI::App& app) {
+  CLI::App* command = app.add_subcommand("check-config", "Check a configuration, and list the flags that it sets");
+  const auto path = std::make_shared<std::string>(kSystemConfig);
+  command->add_option("file", *path, "The configuration")->type_name("FILE");
+  const CLI::Option* json = command->add_flag("--json")->description("Report in JSON");
+  command->callback([path, json] { print_settings(read_checked_config(*path), !json->empty()); });
+}
+
+void add_commands(CLI::App& app) {
   app.option_defaults()->always_capture_default();
-  app.set_version_flag("--version", "afdlink " AFDLINK_VERSION);
-  app.require_subcommand(0, 1);  // Requiring one would hide the name of a misspelt one.
   add_daemons(app);
   add_up(app);
   add_demo(app);
@@ -211,7 +287,16 @@ int run(int argc, char** argv) {
   add_bench(app);
   add_drain(app);
   add_doctor(app);
+  add_check_config(app);
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("A transport daemon for attention-FFN disaggregation.", "afdlink");
+  app.set_version_flag("--version", "afdlink " AFDLINK_VERSION);
+  app.require_subcommand(0, 1);  // Requiring one would hide the name of a misspelt one.
+  add_commands(app);
   add_inline_rank(app);
+  app.add_subcommand("manual")->group("")->callback([&] { print_manual(app); });
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -229,7 +314,7 @@ int main(int argc, char** argv) {
   try {
     return afdlink::cli::run(argc, argv);
   } catch (const std::exception& error) {
-    (void)std::fprintf(stderr, "afdlink: %s\n", error.what());
+    (void)std::fprintf(stderr, "%safdlink: %s\n", afdlink::cli::stderr_is_journal() ? "<3>" : "", error.what());
     return dynamic_cast<const afdlink::InvalidArgument*>(&error) != nullptr ? 2 : 1;
   }
 }

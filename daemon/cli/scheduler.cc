@@ -1,6 +1,7 @@
 #include "afdlink/scheduler/scheduler.h"
 
 #include "afdlink/daemon/cli/daemon.h"
+#include "afdlink/daemon/cli/service.h"
 #include "afdlink/proto/socket_network.h"
 
 namespace afdlink::cli {
@@ -15,6 +16,7 @@ void run_scheduler(const SchedulerFlags& flags) {
   Scheduler scheduler(network, flags.listen, format_cpu_list(claim.cpus()),
                       std::chrono::round<std::chrono::milliseconds>(Seconds(flags.silence)));
   announce_listening(scheduler.address());
+  const Service service(network.loop(), scheduler.address());
   network.loop().run();
 }
 

@@ -6,6 +6,7 @@
 
 #include "afdlink/daemon/cli/daemon.h"
 #include "afdlink/daemon/cli/inline_listener.h"
+#include "afdlink/daemon/cli/service.h"
 #include "afdlink/daemon/server/metrics.h"
 #include "afdlink/daemon/server/poller_threads.h"
 #include "afdlink/proto/socket_network.h"
@@ -107,6 +108,10 @@ void run_server(const ServerFlags& flags) {
   const InlineListener inline_listener(network.loop(), socket);
   pin_this_thread(control_cpus);
   announce_listening(socket);
+  const Service service(network.loop(), socket, [&] {
+    const std::optional<int> stalled = poller.find_stalled();
+    return stalled ? fmt::format("poller {} has stalled", *stalled) : "";
+  });
   network.loop().run();
 }
 

@@ -46,6 +46,15 @@ void PollerThreads::remove_doorbell(const Fd& doorbell) {
   for (Thread& thread : threads_) thread.sleeper().unwatch(doorbell.get());
 }
 
+std::optional<int> PollerThreads::find_stalled() {
+  std::optional<int> stalled;
+  for (int index = 0; Thread & thread : threads_) {
+    if (!thread.take_pulse()) stalled = index;
+    ++index;
+  }
+  return stalled;
+}
+
 PollerThreads::Thread::Thread(PollerThreads& owner, int index, const std::vector<int>& cpus)
     : owner_(owner), share_(owner.share(index)) {
   sleeper_.watch(doorbell_.get(), false);
@@ -65,7 +74,10 @@ PollerThreads::Thread::~Thread() {
 void PollerThreads::Thread::run() {
   // While one poller is counted as asleep, every rank rings. One that feeds nothing has no need of that.
   std::atomic<uint32_t> uncounted = 0;
-  const auto ready = [this] { return owner_.poll(share_) || next_table_.load() != nullptr || stopping_.load(); };
+  const auto ready = [this] {
+    pulse_.store(true, std::memory_order_relaxed);
+    return owner_.poll(share_) || next_table_.load() != nullptr || stopping_.load();
+  };
   const auto sleep = [&](Nanos limit) {
     arm(share_);
     const bool feeds = std::ranges::any_of(table().links, [](const auto& link) { return !link.feeds.empty(); });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <thread>
 
 #include "afdlink/daemon/server/poller.h"
@@ -17,6 +18,9 @@ class PollerThreads final : public Poller {
   Fd add_doorbell() override;
   void remove_doorbell(const Fd& doorbell) override;
 
+  // A poller that has not begun a round since the last call. One that sleeps by choice begins one within kMaxSleep.
+  std::optional<int> find_stalled();
+
  private:
   class Thread {
    public:
@@ -27,6 +31,7 @@ class PollerThreads final : public Poller {
     // Between installs the thread only reads it.
     const PollTable& table() const { return share_.table; }
     void install(PollTable table);
+    bool take_pulse() { return pulse_.exchange(false, std::memory_order_relaxed); }
 
    private:
     void run();
@@ -38,6 +43,7 @@ class PollerThreads final : public Poller {
     std::atomic<PollTable*> next_table_ = nullptr;
     Bell adopted_{};
     std::atomic<bool> stopping_ = false;
+    std::atomic<bool> pulse_ = true;  // The thread sets it in every round.
     std::thread thread_;
   };
 
