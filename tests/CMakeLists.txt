@@ -32,6 +32,9 @@ target_link_libraries(system_test PRIVATE test_support)
 
 add_subdirectory(faults)
 add_subdirectory(rdma)
+if(TARGET rails_test)  # Which needs the guest too.
+  add_subdirectory(package)
+endif()
 if(NOT AFDLINK_SANITIZE STREQUAL thread)  # ThreadSanitizer cannot follow the emulation's fibers.
   add_subdirectory(gpu)
 endif()

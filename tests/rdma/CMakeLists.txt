@@ -25,4 +25,5 @@ if(ibverbs_FOUND AND AFDLINK_VERBS AND NOT AFDLINK_SANITIZE)
   target_link_libraries(rails_test PRIVATE test_support GTest::gtest_main)
   add_test(NAME verbs COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/guest env AFDLINK_TEST_UCX=${with_ucx}
                               ${CMAKE_CURRENT_SOURCE_DIR}/suite ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  set_tests_properties(verbs PROPERTIES RUN_SERIAL ON)  # An emulated guest that lacks cores misses its heartbeats.
 endif()

@@ -1,0 +1,6 @@
+add_executable(steady_load steady_load.cc)
+target_include_directories(steady_load PRIVATE ..)
+target_compile_options(steady_load PRIVATE -O1)
+target_link_libraries(steady_load PRIVATE afdlink::client)
+add_test(NAME service COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/service ${PROJECT_BINARY_DIR})
+set_tests_properties(service PROPERTIES RUN_SERIAL ON)
