@@ -15,12 +15,18 @@ endif
 
 configure = cmake -S . -B build/$(1) -G Ninja -DCMAKE_CXX_COMPILER_LAUNCHER=ccache $(2)
 compile = $(call configure,$(1),$(2)) && cmake --build build/$(1) --parallel $(JOBS) $(3)
+# Two programs at a time and no more, because each has several processes that poll.
+run_tests = ctest --test-dir build/$(1) --output-on-failure --parallel 2
 files = $(shell git ls-files --cached --others --exclude-standard $(1))
 SOURCES = $(call files,'*.c' '*.cc' '*.cu' '*.h')
 SCRIPTS := .ci/run deploy/install-deps tests/rdma/guest tests/rdma/init tests/rdma/suite tests/rdma/namespaces \
-  tests/bench/perftest tests/gpu/pack-kit tests/gpu/run
+  tests/rdma/systemd tests/bench/perftest tests/gpu/pack-kit tests/gpu/run tests/package/service \
+  tests/package/lifecycle deploy/completion.bash deploy/debian/postinst deploy/debian/postrm deploy/debian/prerm
 
-.PHONY: build demo install test sanitize lint format bench clean deps-build deps-test deps-bench deps-lint
+DEPS := deps-build deps-test deps-package deps-debootstrap deps-bench deps-lint
+
+.PHONY: build demo install package test test-package build-asan sanitize lint lint-python lint-native format bench \
+  clean $(DEPS)
 
 build: deps-build
 	$(call compile,release,,--target afdlink afdlink_c gpu_modules)
@@ -31,22 +37,35 @@ demo: build
 install: build
 	cmake --install build/release
 
+package: build deps-package
+	rm -rf build/package
+	cpack --config build/release/CPackConfig.cmake -B build/package
+
+test-package: package deps-debootstrap
+	tests/package/lifecycle build/package/*.deb
+
 test: deps-test $(VENV)/ready $(CUDA)
 	$(call compile,release,-DAFDLINK_TESTS=ON -DAFDLINK_REQUIRE_GPU=ON $(WITH_PYTHON))
-	ctest --test-dir build/release --output-on-failure
+	$(call run_tests,release)
 	$(PYTHON) -m pytest
 
-sanitize: deps-test
+build-asan: deps-test
 	$(call compile,asan,$(SANITIZED) "-DAFDLINK_SANITIZE=address$(comma)undefined")
-	ctest --test-dir build/asan --output-on-failure
-	$(call compile,tsan,$(SANITIZED) -DAFDLINK_SANITIZE=thread)
-	TSAN_OPTIONS=halt_on_error=1 setarch -R ctest --test-dir build/tsan --output-on-failure
 
-lint: deps-test deps-bench deps-lint $(VENV)/ready
-	@clang-format-16 --dry-run --Werror $(SOURCES)
+sanitize: build-asan
+	$(call run_tests,asan)
+	$(call compile,tsan,$(SANITIZED) -DAFDLINK_SANITIZE=thread)
+	TSAN_OPTIONS=halt_on_error=1 setarch -R $(call run_tests,tsan)
+
+lint: lint-python lint-native
+
+lint-python: $(VENV)/ready
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
+
+lint-native: deps-test deps-bench deps-lint $(VENV)/ready
+	@clang-format-16 --dry-run --Werror $(SOURCES)
 	shellcheck $(SCRIPTS)
 	$(call configure,lint,$(EVERYTHING) $(NO_GPU) -DAFDLINK_UNITY_TESTS=OFF)
 	@echo $(call files,'*.cc') | xargs -n 1 -P $(JOBS) clang-tidy-16 -p build/lint --quiet
@@ -68,7 +87,7 @@ bench: deps-bench $(VENV)/ready
 clean:
 	rm -rf build
 
-deps-build deps-test deps-bench deps-lint: deps-%:
+$(DEPS): deps-%:
 	deploy/install-deps $*
 
 $(VENV)/ready: pyproject.toml
