@@ -96,6 +96,11 @@ class Connection {
   // Moves writes along in both directions. Returns whether anything happened.
   virtual bool poll(Receiver& receiver) = 0;
 
+  // Every write has finished, and the next will be taken.
+  virtual bool idle() const { return unfinished() == 0; }
+  // While it is idle, `poll` has nothing to do unless `wake_fd` is readable, and costs a system call all the same.
+  virtual bool follows_wake_fd() const { return false; }
+
   // To sleep: `arm`, `poll` once more, and wait for an edge on this descriptor.
   virtual int wake_fd() const = 0;
   virtual void arm() {}

@@ -1,4 +1,5 @@
-// The server's data path. It works from a table that the control thread builds, and owns nothing that it must free.
+// The server's data path. It works from a table that the control thread builds, and allocates only when it gets a new
+// one.
 #pragma once
 
 #include <atomic>
@@ -35,6 +36,55 @@ struct PollTable {
   Nanos longest_sleep = kMaxSleep;
 };
 
+// Which of a table's feeds and links need a visit, so that a poll costs little however many there are. An idle one
+// reads a word for each local rank that is fed from, and makes at most one system call for all of its sockets.
+class Agenda {
+ public:
+  Agenda();
+
+  // Everything in the table is due once. The previous table must still exist.
+  void follow(const PollTable& table);
+
+  // Calls `visit(link, outgoing)` for each feed that may have something to send. That returns whether it sent.
+  bool visit_feeds(const auto& visit);
+  // The same for each link whose connection may have something to do.
+  bool visit_links(const auto& visit);
+
+ private:
+  struct LinkEntry {
+    const PollTable::Link* link;
+    bool watched = false;  // By `epoll_`. Otherwise it is always due.
+    bool due = false;
+  };
+  struct FeedEntry {
+    LinkEntry* link;
+    const PollTable::Outgoing* outgoing;
+    bool due = false;
+  };
+  struct Block {
+    const HeaderSlot* slot;
+    FeedEntry* feed;
+    uint64_t seen = 0;
+    uint64_t settled = 0;  // A version that two scans in a row have seen.
+  };
+  struct Writer {
+    const std::atomic<uint64_t>* publications;
+    uint64_t scanned = 0;
+    std::vector<Block> blocks;
+  };
+
+  void watch(const LocalRank& writer, FeedEntry& feed);
+  void scan(Writer& writer);
+
+  const Fd epoll_;
+  int watched_ = 0;
+  std::vector<LinkEntry> links_;
+  std::vector<FeedEntry> feeds_;
+  std::vector<Writer> writers_;
+  std::vector<LinkEntry*> due_links_;
+  std::vector<FeedEntry*> due_feeds_;
+};
+
 // By itself it has no thread: whoever calls `poll` also calls `install`. PollerThreads separates the two.
 class Poller {
  public:
@@ -61,6 +111,7 @@ class Poller {
   // One poller's part of the work.
   struct alignas(128) Share {
     PollTable table;
+    Agenda agenda;
     TrafficCounters traffic;
   };
 
@@ -72,7 +123,7 @@ class Poller {
   static void arm(const Share& share);
 
  private:
-  bool poll_link(const PollTable::Link& link, TrafficCounters& traffic);
+  bool poll_link(const PollTable::Link& link);
 
   const Fd control_fd_;
   const ControlArea control_;

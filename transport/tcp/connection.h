@@ -31,6 +31,7 @@ class TcpConnection : public Connection {
  public:
   bool write(const Write& write) override;
   bool poll(Receiver& receiver) override;
+  bool follows_wake_fd() const override { return true; }
   int wake_fd() const override { return socket_.get(); }
 
  protected:

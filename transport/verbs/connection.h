@@ -30,6 +30,7 @@ class VerbsConnection final : public Connection {
 
   bool write(const Write& write) override;
   bool poll(Receiver& receiver) override;
+  bool idle() const override { return unfinished() == 0 && proven_ != 0; }
   int wake_fd() const override { return epoll_.get(); }
   void arm() override;
 
