@@ -9,6 +9,8 @@ namespace {
 
 // A server tries again on each tick.
 constexpr Nanos kTimeToReregister = 12 * kTick;
+// Every server reads the whole cluster after each change, so when many ranks start at once their news is gathered.
+constexpr int kAnnouncementsPerTick = 4;
 
 }  // namespace
 
@@ -39,7 +41,8 @@ void Scheduler::handle(Session& session, const Message& message) {
                         [&](const Report& report) { membership_.report(node(), report); },
                         [&](const Release& release) { membership_.release(node(), release.incarnation); }, kUnexpected},
              message);
-  advance();
+  const bool can_wait = std::holds_alternative<Claim>(message) || std::holds_alternative<Node>(message);
+  if (!can_wait || announcements_ < kAnnouncementsPerTick) advance();
 }
 
 void Scheduler::register_node(Session& session, const Node& node) {
@@ -69,6 +72,7 @@ void Scheduler::on_end(const Session& session, const std::string& reason) {
 
 void Scheduler::tick() {
   time_ += kTick;
+  announcements_ = 0;
   sessions_.tick();
   for (auto next = sessions_.begin(); next != sessions_.end();) {
     Session& session = *next++;
@@ -84,6 +88,7 @@ void Scheduler::tick() {
 
 void Scheduler::advance() {
   const Membership::Outcome outcome = membership_.advance(time_);
+  if (outcome.changed) ++announcements_;
   for (const Session& session : sessions_) {
     if (!session.introduced()) continue;
     for (const auto& [node, refusal] : outcome.refused) {

@@ -29,7 +29,8 @@ class Scheduler {
   void advance();
 
   const Nanos silence_;
-  Nanos time_{};  // Counts ticks, so it stands still while this process does.
+  Nanos time_{};           // Counts ticks, so it stands still while this process does.
+  int announcements_ = 0;  // Since the last tick.
   Membership membership_;
   Sessions<Session> sessions_;
   Network::Listener listener_;
