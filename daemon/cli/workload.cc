@@ -164,21 +164,13 @@ Input::Input(const RoutedLayout& layout, const std::byte* rows, int64_t count)
   scales = {rows + count * layout.value_bytes(), like.scales->dtype, like.scales->shape};
 }
 
-IdleExperts::IdleExperts(const Group& group, int rank, Layout layout)
-    : layout_(routed_layout(group)),
-      memory_(Mapping::anonymous(layout_.reply_bytes(capacity(group, rank, 1, layout)))),
-      filled_(layout == Layout::kMasked ? group.moe->placement[rank].size() : 1) {}
+IdleExperts::IdleExperts(const Group& group, int rank)
+    : layout_(routed_layout(group)), memory_(Mapping::anonymous(layout_.reply_bytes(capacity(group, rank)))) {}
 
 Tensor IdleExperts::outputs(const Batch& batch) {
-  const bool masked = batch.shapes().arrangement().layout == Layout::kMasked;
-  for (size_t slab = 0; slab < filled_.size(); ++slab) {
-    const int64_t rows = masked ? batch.counts()[slab] : batch.rows();
-    if (rows <= filled_[slab]) continue;
-    // Pages that were never written are all one page of zeros, which would never leave the cache.
-    std::memset(memory_.data() + layout_.reply_bytes(masked ? batch.offsets()[slab] : 0), 0x3f,
-                layout_.reply_bytes(rows));
-    filled_[slab] = rows;
-  }
+  // Pages that were never written are all one page of zeros, which would never leave the cache.
+  if (const uint64_t bytes = layout_.reply_bytes(batch.rows()); bytes > filled_)
+    std::memset(memory_.data(), 0x3f, filled_ = bytes);
   return {memory_.data(), dtype_of(layout_.dtype), batch.shapes().outputs()};
 }
 

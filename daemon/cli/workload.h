@@ -46,14 +46,14 @@ struct Input {
 // Leaves the experts' work out: the same ordinary numbers answer every batch. Only rows in use take up memory.
 class IdleExperts {
  public:
-  IdleExperts(const Group& group, int rank, Layout layout = Layout::kContiguous);
+  IdleExperts(const Group& group, int rank);
 
   Tensor outputs(const Batch& batch);
 
  private:
   RoutedLayout layout_;
   Mapping memory_;
-  std::vector<int64_t> filled_;  // Rows of each slab: a masked batch has one per expert, and others one in all.
+  uint64_t filled_ = 0;
 };
 
 // The group's activation. Throws InvalidArgument, naming those that there are, if the built-in experts lack it.

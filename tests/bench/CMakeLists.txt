@@ -12,9 +12,13 @@ endfunction()
 afdlink_benchmark(afdlink)
 afdlink_benchmark(failover)
 afdlink_benchmark(floor)
-afdlink_benchmark(interfaces afdlink::afdlink)
+afdlink_benchmark(matrix afdlink::afdlink)
 afdlink_benchmark(mpi MPI::MPI_CXX)
 afdlink_benchmark(ucx PkgConfig::ucx)
+
+add_executable(bench_scale ../faults/scale.cc)
+target_include_directories(bench_scale PRIVATE ..)
+target_link_libraries(bench_scale PRIVATE afdlink::cli)
 
 # This one also runs in the guest, whose emulated CPU is another.
 add_executable(bench_verbs verbs.cc)

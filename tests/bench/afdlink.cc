@@ -1,5 +1,7 @@
 // afdlink through its C++ API. The extra arguments are the sockets of the attention and the FFN rank.
-#include "afdlink/daemon/cli/workload.h"
+#include <numeric>
+
+#include "afdlink/daemon/cli/local_cluster.h"
 #include "harness.h"
 
 namespace afdlink::bench {
@@ -37,32 +39,50 @@ void dense(const Run& run, bool request_in_place, bool reply_in_place) {
   run_sides(attention, ffn);
 }
 
+void send_routed(const Run& run, const Group& group) {
+  Attention rank(group, 0, {.socket = run.arguments.at(3)});
+  const workload::Tokens tokens(group, run.tokens, 1);
+  const Mapping x = buffer(run.reply_bytes);
+  const Mapping y = buffer(run.reply_bytes);
+  std::ranges::copy(tokens.values, x.data());
+  const Shape shape{run.tokens, run.hidden};
+  rank.wait_ready();
+  run.measure([&] {
+    dirty(x.data(), x.size());
+    const Handle handle = rank.dispatch({x.data(), kBfloat16, shape}, tokens.topk_ids(), tokens.topk_weights());
+    rank.combine(handle, {y.data(), kBfloat16, shape});
+    touch(y.data(), y.size());
+  });
+}
+
+void serve_routed(const Run& run, const Group& group, int index) {
+  Ffn rank(group, index, {{.socket = run.arguments.at(4)}});
+  const Mapping outputs = expert_outputs(group);
+  run.repeat([&] {
+    Batch batch = rank.receive();
+    rank.respond(batch, {outputs.data(), kBfloat16, {batch.rows(), run.hidden}});
+  });
+}
+
 void routed(const Run& run) {
   const Group group = run.routed_group();
-  const auto attention = [&] {
-    Attention rank(group, 0, {.socket = run.arguments.at(3)});
-    const workload::Tokens tokens(group, run.tokens, 1);
-    const Mapping x = buffer(run.reply_bytes);
-    const Mapping y = buffer(run.reply_bytes);
-    std::ranges::copy(tokens.values, x.data());
-    const Shape shape{run.tokens, run.hidden};
-    rank.wait_ready();
-    run.measure([&] {
-      dirty(x.data(), x.size());
-      const Handle handle = rank.dispatch({x.data(), kBfloat16, shape}, tokens.topk_ids(), tokens.topk_weights());
-      rank.combine(handle, {y.data(), kBfloat16, shape});
-      touch(y.data(), y.size());
-    });
-  };
-  const auto ffn = [&] {
-    Ffn rank(group, 0, {{.socket = run.arguments.at(4)}});
-    const Mapping outputs = expert_outputs(group);
-    run.repeat([&] {
-      Batch batch = rank.receive();
-      rank.respond(batch, {outputs.data(), kBfloat16, {batch.rows(), run.hidden}});
-    });
-  };
-  run_sides(attention, ffn);
+  run_sides([&] { send_routed(run, group); }, [&] { serve_routed(run, group, 0); });
+}
+
+void fan_out(const Run& run) {
+  Group group = run.routed_group();
+  if (run.name == "fan-out-reduced") {
+    std::vector<int>& members = group.moe->reduce_groups.emplace_back(group.ffn_ranks);
+    std::iota(members.begin(), members.end(), 0);
+  }
+  const std::vector sockets{run.arguments.at(3), run.arguments.at(4)};
+  const uint64_t before = traffic_of(sockets).bytes;
+  take_place(run, 1);
+  std::deque<ChildProcess> ranks;
+  for (int rank = 0; rank < group.ffn_ranks; ++rank) ranks.emplace_back([&] { serve_routed(run, group, rank); });
+  take_place(run, 0);
+  send_routed(run, group);
+  fmt::print("{}\n", (traffic_of(sockets).bytes - before) / (run.warm_up + run.timed));
 }
 
 }  // namespace
@@ -72,6 +92,8 @@ int main(int argc, char** argv) {
   const afdlink::bench::Run run(argc, argv);
   if (run.name == "routed") {
     afdlink::bench::routed(run);
+  } else if (run.fan_out()) {
+    afdlink::bench::fan_out(run);
   } else {
     afdlink::bench::dense(run, run.name == "in-place", run.name != "copy");
   }

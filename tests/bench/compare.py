@@ -29,6 +29,9 @@ import afdlink
 NEAR_US = 0.33
 MPI_SHARED_MEMORY = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 MPI_TCP = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
+MPI_CROWDED = ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
+MPI_EAGER = ["--mca", "btl_tcp_eager_limit", "4194304", "--mca", "btl_tcp_max_send_size", "4194304"]
+PLOTTED = ["Dense, one node", "Routed, one node", "Dense, two nodes over TCP"]
 
 
 def two_cores():
@@ -46,18 +49,22 @@ class Bench:
         self.stack = stack
         self.cpus = two_cores()
         self.folder = stack.enter_context(tempfile.TemporaryDirectory())
-        # Each "node" is one core: its server shares it with its rank, so afdlink gets no more cores than its peers.
-        scheduler, _ = self.daemon("scheduler", self.cpus[0], "--listen=127.0.0.1:0")
+        self.sockets, self.server_pids = self.cluster("tcp")
+
+    def cluster(self, transport, *flags, **environment):
+        """Each "node" is one core: its server shares it with its rank, so afdlink gets no more cores than its peers."""
+        scheduler, _ = self.daemon(transport, self.cpus[0], ["scheduler", "--listen=127.0.0.1:0"], {})
+        server = ["server", f"--scheduler={scheduler}", f"--transport={transport}", *flags]
         servers = [
-            self.daemon(f"node{node}", cpu, f"--scheduler={scheduler}", f"--node=node{node}", "--transport=tcp")
+            self.daemon(f"{transport}{node}", cpu, [*server, f"--node=node{node}"], environment)
             for node, cpu in enumerate(self.cpus)
         ]
-        self.sockets, self.server_pids = zip(*servers, strict=True)
+        return tuple(zip(*servers, strict=True))
 
-    def daemon(self, name, cpu, *flags):
-        command = [self.args.bin / "afdlink", "scheduler" if name == "scheduler" else "server", *flags]
+    def daemon(self, name, cpu, arguments, environment):
+        command = [self.args.bin / "afdlink", *arguments]
         command += [f"--runtime-dir={self.folder}/{name}", f"--cpus={cpu}", "--log-level=error"]
-        environment = {key: value for key, value in os.environ.items() if key != "AFDLINK_SOCKET"}
+        environment = {key: value for key, value in os.environ.items() if key != "AFDLINK_SOCKET"} | environment
         process = self.stack.enter_context(
             subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
         )
@@ -68,28 +75,18 @@ class Bench:
         command = [*launcher, self.args.bin / f"bench_{program}", case]
         return lambda tokens: figures([*command, tokens, self.args.hidden, *extra], environment)
 
-    def mpi(self, case, flags):
-        launcher = [
-            "mpirun",
-            "--allow-run-as-root",
-            "-n",
-            "2",
-            "--bind-to",
-            "none",
-            "--mca",
-            "oob_tcp_if_include",
-            "lo",
-        ]
-        return self.native("mpi", case, launcher=launcher + flags)
+    def mpi(self, case, flags, *extra, processes=2):
+        launcher = ["mpirun", "--allow-run-as-root", "-n", processes, "--bind-to", "none"]
+        return self.native("mpi", case, *extra, launcher=[*launcher, "--mca", "oob_tcp_if_include", "lo", *flags])
 
     def python(self, case):
         return lambda tokens: python_ranks.run(case, self.cpus, tokens, self.args.hidden, self.sockets[0])
 
     def distance(self):
-        return "near" if self.native("floor", "flag")(1)[0] < NEAR_US else "far"
+        return "near" if figures([self.args.bin / "bench_floor", "flag", 1, 1], {})[0] < NEAR_US else "far"
 
     def sections(self):
-        """Title -> (contestants, targets)."""
+        """Title -> (contestants, targets), and the sizes if it has its own."""
         here, apart = (self.sockets[0],) * 2, self.sockets
         return {
             "Dense, one node": (
@@ -134,7 +131,63 @@ class Bench:
                 },
                 [socket_margin("in place"), socket_margin("both copied in")],
             ),
+            "Fan-out to 8 FFN ranks over TCP": self.fan_out(),
+            "Spread, one node": (
+                self.beside_floors("many"),
+                [t for e in ("dense", "routed") for t in spreads(e)],
+                [128],
+            ),
+            "Growth, one node": (
+                {
+                    label: (lambda tokens, run=run, factor=factor: run(factor * tokens))
+                    for name, run in self.beside_floors().items()
+                    for label, factor in ((name, 1), (f"{name}, ten times the tokens", 10))
+                },
+                [target for exchange in ("dense", "routed") for target in growths(exchange)],
+                [8, 32, 128],
+            ),
         }
+
+    def beside_floors(self, *extra):
+        here = (self.sockets[0],) * 2
+        return {
+            "Floor, dense": self.native("floor", "in-place", *extra),
+            "afdlink, dense": self.native("afdlink", "in-place", *here, *extra),
+            "Floor, routed": self.native("floor", "routed", *extra),
+            "afdlink, routed": self.native("afdlink", "routed", *here, *extra),
+        }
+
+    def fan_out(self):
+        """Pinned, the FFN ranks share one core as a node's would. Free, the kernel spreads all nine over both."""
+        contestants = {}
+        for place in ("pinned", "free"):
+            contestants |= {
+                f"afdlink, {place}": self.native("afdlink", "fan-out", *self.sockets, place),
+                f"afdlink, reduce group, {place}": self.native("afdlink", "fan-out-reduced", *self.sockets, place),
+                f"Open MPI, {place}": self.mpi("fan-out", MPI_TCP + MPI_CROWDED, place, processes=9),
+                f"Open MPI, eager, {place}": self.mpi("fan-out", MPI_TCP + MPI_CROWDED + MPI_EAGER, place, processes=9),
+            }
+        reduced = "afdlink, reduce group, pinned"
+
+        def best(times, start):
+            return min(times[name] for name in contestants if name.startswith(start))
+
+        targets = [
+            Target(f"MB on the wire: {name}", lambda times, name=name: times[name, "bytes"] / 1e6, lambda _: 0)
+            for name in ("afdlink, pinned", reduced, "Open MPI, pinned")
+        ]
+        for label, key, wanted in (("rank", "bytes", 5), ("expert", "bytes by expert", 7)):
+            targets.append(
+                Target(
+                    f"Fewer bytes than a copy per {label}",
+                    lambda times, key=key: times["Open MPI, pinned", key] / times[reduced, "bytes"],
+                    lambda _, wanted=wanted: wanted,
+                )
+            )
+        targets.append(
+            Target("Speed-up, best over best", lambda t: best(t, "Open") / best(t, "afdlink, reduce"), lambda _: 2)
+        )
+        return contestants, targets, [128]
 
     def idle_server(self, seconds=5):
         """With a DeepSeek-sized group attached across both nodes."""
@@ -184,11 +237,49 @@ def socket_margin(label):
     return Target(f"1.15 x socket + 12 µs, over {label}", ratio, lambda _: 1)
 
 
+def spreads(exchange):
+    def spread(times, who):
+        return times[f"{who}, {exchange}", "p99"] / times[f"{who}, {exchange}"]
+
+    return [
+        *(
+            Target(f"p99 / p50: {who}, {exchange}", partial(spread, who=who), lambda _: 0)
+            for who in ("Floor", "afdlink")
+        ),
+        Target(
+            f"1.5 or the floor's spread, over afdlink's, {exchange}",
+            lambda times: max(1.5, spread(times, "Floor")) / spread(times, "afdlink"),
+            lambda _: 1,
+        ),
+    ]
+
+
+def growths(exchange):
+    def growth(times, who):
+        return times[f"{who}, {exchange}, ten times the tokens"] / times[f"{who}, {exchange}"]
+
+    return [
+        *(Target(f"Growth: {who}, {exchange}", partial(growth, who=who), lambda _: 0) for who in ("Floor", "afdlink")),
+        Target(
+            f"1.2 x the floor's growth, over afdlink's, {exchange}",
+            lambda times: 1.2 * growth(times, "Floor") / growth(times, "afdlink"),
+            lambda _: 1,
+        ),
+    ]
+
+
+def labelled(one_round):
+    """A contestant's median is under its name, and whatever else it printed under (name, what)."""
+    return {
+        (name, what) if what else name: value
+        for name, values in one_round.items()
+        for what, value in zip((None, "p99", "bytes", "bytes by expert"), values, strict=False)
+    }
+
+
 def print_section(title, rounds_by_tokens, targets):
     def row(label, cell):
-        medians = {
-            n: [{name: t[0] for name, t in one.items()} for one in rounds] for n, rounds in rounds_by_tokens.items()
-        }
+        medians = {tokens: list(map(labelled, rounds)) for tokens, rounds in rounds_by_tokens.items()}
         print(
             f"| {label} | " + " | ".join(cell(tokens, rounds) for tokens, rounds in medians.items()) + " |", flush=True
         )
@@ -217,33 +308,48 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 128, 1024])
     parser.add_argument("--hidden", type=int, default=7168)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the sections whose titles hold this text")
+    parser.add_argument("--only", nargs="+", default=[""], help="run the sections whose titles hold one of these")
     parser.add_argument("--json", type=Path, help="also write every round's (median, p99) here")
+    parser.add_argument("--plot", type=Path, help="also draw the times against the sizes here, as SVG or PNG")
     args = parser.parse_args()
 
-    record = {}
+    record, plotted = {}, {}
     with ExitStack() as stack:
         bench = Bench(args, stack)
-        if args.only in "Idle server":
+        if any(text in "Idle server" for text in args.only):
             idle = record["Idle server"] = bench.idle_server()
             print(
                 "### Idle server\n\n{core_percent:.2f}% of a core; {own_mb:.1f} MB of its own, ".format(**idle), end=""
             )
             print("and {shared_mb:.1f} MB of mirrors and ranks' blocks".format(**idle))
-        for title, (contestants, targets) in bench.sections().items():
-            if args.only not in title:
+        for title, (contestants, targets, *own_sizes) in bench.sections().items():
+            if not any(text in title for text in args.only):
                 continue
-            record[title] = {"near": {n: [] for n in args.tokens}, "far": {n: [] for n in args.tokens}}
-            for _, tokens in itertools.product(range(args.rounds), args.tokens):
+            sizes = own_sizes[0] if own_sizes else args.tokens
+            record[title] = {"near": {n: [] for n in sizes}, "far": {n: [] for n in sizes}}
+            for _, tokens in itertools.product(range(args.rounds), sizes):
                 before = bench.distance()
                 times = {name: run(tokens) for name, run in contestants.items()}
                 if bench.distance() == before:
                     record[title][before][tokens].append(times)
-            for distance, rounds in record[title].items():
-                if any(rounds.values()):
-                    print_section(f"{title}, {distance} cores", {n: r for n, r in rounds.items() if r}, targets)
+            tables = {
+                f"{title}, {distance} cores": {n: r for n, r in rounds.items() if r}
+                for distance, rounds in record[title].items()
+                if any(rounds.values())
+            }
+            for heading, rounds in tables.items():
+                print_section(heading, rounds, targets)
+            if title in PLOTTED and tables:
+                fullest = max(tables, key=lambda heading: sum(map(len, tables[heading].values())))
+                plotted[fullest] = tables[fullest]
     if args.json:
         args.json.write_text(json.dumps(record))
+    if args.plot:
+        if not plotted:
+            raise SystemExit(f"--plot needs a round of one of these sections: {'; '.join(PLOTTED)}")
+        import plot  # Only this needs Matplotlib.
+
+        plot.draw(plotted, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,6 @@
 // What no transport can beat by much: bare flags in shared memory, a bare socket, and memcpy.
-#include <poll.h>
-#include <sys/socket.h>
-
 #include <atomic>
 
-#include "afdlink/base/bits.h"
-#include "afdlink/base/socket.h"
 #include "harness.h"
 
 namespace afdlink::bench {
@@ -14,7 +9,8 @@ namespace {
 // One direction of a shared-memory ping-pong.
 class Mailbox {
  public:
-  explicit Mailbox(uint64_t bytes) : bytes_(bytes), data_(shared(bytes)), flag_(shared(sizeof(uint64_t))) {}
+  explicit Mailbox(uint64_t bytes)
+      : bytes_(bytes), data_(shared_buffer(bytes)), flag_(shared_buffer(sizeof(uint64_t))) {}
 
   void send(const Mapping* own) {
     dirty(own != nullptr ? own->data() : data_.data(), bytes_);
@@ -30,10 +26,6 @@ class Mailbox {
   }
 
  private:
-  static Mapping shared(uint64_t bytes) {
-    bytes = round_up(bytes + 1, kMapAlignment);
-    return {create_shared_memory("bench", bytes).get(), 0, bytes, Access::kWrite};
-  }
   std::atomic<uint64_t>& flag() const { return *reinterpret_cast<std::atomic<uint64_t>*>(flag_.data()); }
 
   uint64_t bytes_;
@@ -62,30 +54,19 @@ void shared_memory(const Run& run, bool copy) {
       });
 }
 
-// Busy-polls, which is faster than blocking.
-void move_all(const Mapping& memory, const auto& call) {
-  for (uint64_t done = 0; done < memory.size();) {
-    const ssize_t bytes = call(memory.data() + done, memory.size() - done);
-    if (bytes == 0 || (bytes < 0 && errno != EAGAIN)) throw Unavailable("the socket failed");
-    done += std::max<ssize_t>(bytes, 0);
-  }
-}
-
-void send_all(const Fd& socket, const Mapping& memory) {
+void send_all(const Stream& socket, const Mapping& memory) {
   dirty(memory.data(), memory.size());
-  move_all(memory, [&](void* data, size_t bytes) { return ::send(socket.get(), data, bytes, 0); });
+  socket.write(memory.data(), memory.size());
 }
 
-void receive_all(const Fd& socket, const Mapping& memory) {
-  move_all(memory, [&](void* data, size_t bytes) { return ::recv(socket.get(), data, bytes, 0); });
+void receive_all(const Stream& socket, const Mapping& memory) {
+  socket.read(memory.data(), memory.size());
   touch(memory.data(), memory.size());
 }
 
 void tcp(const Run& run) {
-  const Fd listener = listen_tcp(Address(kLoopback, 0));
-  const Fd near = dial_tcp(Address::local(listener.get()));
-  await_fd(listener.get(), POLLIN, 5s);
-  const Fd far = accept_connection(listener);
+  const std::array<Stream, 2> ends = tcp_pair();
+  const Stream &near = ends[0], &far = ends[1];
   run_sides(
       [&] {
         const Mapping request = buffer(run.request_bytes);

@@ -17,6 +17,11 @@ if(AFDLINK_SANITIZE)
 endif()
 add_test(NAME simulation COMMAND simulation 0 10000)
 
+add_executable(scale scale.cc)
+target_include_directories(scale PRIVATE ..)
+target_link_libraries(scale PRIVATE afdlink::cli)
+add_dependencies(scale afdlink)
+
 # The simulation must notice each of these rules missing. It is linked with a copy of one source file in which `text` is
 # replaced, and passes if it then finds a wrong result or a stuck exchange.
 function(without_rule name file text replacement)
