@@ -31,7 +31,9 @@ toml::table parse_config(const std::string& path) {
     std::istringstream lines(text);
     std::string line;
     for (uint32_t i = 0; i < error.source().begin.line; ++i) std::getline(lines, line);
-    std::erase_if(line, [](char c) { return c < ' ' || c > '~'; });
+    std::erase(line, '\r');
+    const auto is_unusual = [](char c) { return c != '\t' && (c < ' ' || c > '~'); };
+    std::ranges::replace_if(line, is_unusual, '?');  // Or a no-break space would look like a plain one.
     throw InvalidArgument("{}:{}: not TOML in UTF-8, at `{:.80}`: {}", path, error.source().begin.line, line,
                           error.description());
   }

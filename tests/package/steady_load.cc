@@ -52,26 +52,24 @@ void run_and_exit(const std::function<void()>& body) {
   std::_Exit(0);
 }
 
+void run(const char* ffn_socket) {
+  const Group group{
+      .name = "steady", .hidden = 256, .max_tokens = 8, .dtype = Float::kFloat32, .moe = Moe{.experts = 4, .topk = 2}};
+  Attention attention(group, 0, {.timeout = 60s});
+  FfnOptions options;
+  options.socket = ffn_socket;
+  Ffn ffn(group, 0, options);
+  std::thread(run_and_exit, [&] { serve(ffn); }).detach();
+  run_and_exit([&] {
+    attention.wait_ready();
+    drive(attention);
+  });
+}
+
 }  // namespace
 }  // namespace afdlink::test
 
 int main(int argc, char** argv) {
-  using namespace afdlink;
   if (argc != 2) return 2;
-  test::run_and_exit([&] {
-    const Group group{.name = "steady",
-                      .hidden = 256,
-                      .max_tokens = 8,
-                      .dtype = Float::kFloat32,
-                      .moe = Moe{.experts = 4, .topk = 2}};
-    Attention attention(group, 0, {.timeout = 60s});
-    FfnOptions options;
-    options.socket = argv[1];
-    Ffn ffn(group, 0, options);
-    std::thread(test::run_and_exit, [&] { test::serve(ffn); }).detach();
-    test::run_and_exit([&] {
-      attention.wait_ready();
-      test::drive(attention);
-    });
-  });
+  afdlink::test::run_and_exit([&] { afdlink::test::run(argv[1]); });
 }

@@ -109,6 +109,7 @@ def test_other_editors_files_read_like_a_clean_one(config, change):
         ("[scheduler]\nsilence = nan", "scheduler.silence: the value is not finite"),
         ("[status]\njson = 'yes'", "status.json: it takes true or false"),
         ("[server]\ntransport = tcp", ":2: not TOML in UTF-8, at `transport = tcp`"),
+        ("[server]\r\nport\u00a0= 1\r\n", "at `port??= 1`"),
         ("[server]\nport = 1\nport = 2", ":3: not TOML in UTF-8, at `port = 2`"),
         pytest.param("a." * 8000 + "a = 1", "a.a: a value is", id="deep_key"),
         pytest.param("a = " + "[" * 16000, "not TOML", id="deep_list"),
