@@ -117,7 +117,7 @@ void Attention::combine(const Handle& handle, const MutableTensor& out, TimeLimi
   const uint64_t replied = request.await_replies(rank.resolve(timeout));
   std::array<const std::byte*, kMaxFfnRanks> blocks{};
   kernels::Replies replies{.blocks = std::span(blocks).first(rank.peers())};
-  if (!rank.group().moe->reduce_groups.empty())
+  if (rank.has_reduce_groups())
     replies = {replies.blocks, &rank.reduce_groups(), request.summers(), stage.group_sums.data()};
   const std::array<uint32_t, kMaxFfnRanks> rows = kernels::count_rows(row_readers, replies);
   for (const int ffn : SetBits(replied)) {

@@ -19,6 +19,7 @@ class Rank {
   const Group& group() const { return group_; }
   const RoutedLayout& routed() const { return routed_; }
   const ReduceGroups& reduce_groups() const { return reduce_groups_; }
+  bool has_reduce_groups() const { return group_.moe && !group_.moe->reduce_groups.empty(); }
   int rank() const { return rank_; }
   uint64_t incarnation() const { return incarnation_; }
   size_t local_experts() const { return role_ == Role::kFfn && group_.moe ? group_.moe->placement[rank_].size() : 0; }

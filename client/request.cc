@@ -176,8 +176,7 @@ bool Request::read_reply(int ffn, const PeerView& peer) {
   if (header.kind != kind_) reject_reply(ffn);
   const uint64_t others = header.ranks & ~bit(ffn);
   if (others == 0) return true;
-  const uint64_t members = rank_.reduce_groups()[ffn];
-  if (!is_sum_of(header, ffn, members, needed_) || (summers_ & members) != 0) reject_reply(ffn);
+  if (!is_sum_of(header, ffn, rank_.reduce_groups()[ffn], needed_, rank_.rank())) reject_reply(ffn);
   summers_ |= bit(ffn);
   summed_ |= others;
   return true;

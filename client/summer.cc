@@ -30,7 +30,8 @@ class Summer::Sum {
   // Returns whether there is nothing left to wait for.
   bool poll() {
     if (rank_.refresh(batch_.fellows)) found_ = 0;
-    if (request_.slot(taken_.stage).sequence() != taken_.header.sequence) return true;  // It was given up.
+    const bool given_up = request_.slot(taken_.stage).sequence() != taken_.header.sequence;
+    if (given_up || batch_.fellows->peers[sender_].presence == Presence::kLost) return true;
     for (const int member : SetBits(fellows_ & ~found_)) {
       const PeerView& fellow = batch_.fellows->fellows[member];
       if (!fellow.blocks) return true;
@@ -111,7 +112,8 @@ std::byte* Summer::own_rows(int sender, int stage) const {
 }
 
 void Summer::offer(int sender, const Header& request, Header& reply) const {
-  reply.offered = request.mirrored && reply.count != 0 && (request.ranks & summer(sender) & ~own_) != 0;
+  reply.offered =
+      request.mirrored && reply.count != 0 && is_left_to_summer(members_, inbox_.rank().rank(), sender, request.ranks);
 }
 
 void Summer::wake_summer(BatchState& batch, int sender) const {

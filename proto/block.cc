@@ -31,8 +31,8 @@ OutboxLayout outbox_layout(const Group& group, Role writer) {
 }
 
 uint64_t node_bytes(const Group& group, Role role) {
-  const auto total = [](const OutboxLayout& layout) { return layout.control_bytes() + layout.outbox_bytes(); };
-  return total(outbox_layout(group, role)) + group.ranks(other(role)) * total(mirror_layout(group, other(role)));
+  return outbox_layout(group, role).total_bytes() +
+         group.ranks(other(role)) * mirror_layout(group, other(role)).total_bytes();
 }
 
 Fd ControlArea::create(const OutboxLayout& layout) {

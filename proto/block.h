@@ -125,6 +125,7 @@ struct OutboxLayout {
   uint64_t log_words = 0;
 
   uint64_t outbox_bytes() const { return blocks * block_bytes; }
+  uint64_t total_bytes() const { return control_bytes() + outbox_bytes(); }
   uint64_t control_bytes() const {
     return sizeof(ControlHead) + blocks * (sizeof(HeaderSlot) + rows_per_block * sizeof(uint64_t)) +
            log_words * sizeof(uint64_t);

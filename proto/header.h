@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "afdlink/proto/layout.h"
 #include "afdlink/proto/timing.h"
 
 namespace afdlink {
@@ -37,12 +38,12 @@ struct HeaderFields {
 // Names a request in one word.
 constexpr uint64_t ticket(const HeaderFields& header) { return header.incarnation + header.sequence; }
 
-// Whether a reply with other contributors than `ffn` is well formed: it has those members that have rows, and no more.
-constexpr bool is_sum_of(const HeaderFields& reply, int ffn, uint64_t members, uint64_t with_rows) {
+// Whether a reply with other contributors than `ffn` is well formed: it is from the member that sums for this sender,
+// and has those that have rows, and no more.
+constexpr bool is_sum_of(const HeaderFields& reply, int ffn, uint64_t members, uint64_t with_rows, int sender) {
   const uint64_t own = uint64_t{1} << ffn;
-  uint64_t others = 0;
-  for (uint64_t rest = reply.ranks & ~own; rest != 0; rest &= rest - 1) ++others;
-  return reply.kind == Kind::kRouted && reply.ranks == ((members & with_rows) | own) && reply.detail_words == others;
+  return reply.kind == Kind::kRouted && summer_of(members, sender) == own &&
+         reply.ranks == ((members & with_rows) | own) && reply.detail_words == size_of_set(reply.ranks) - 1;
 }
 
 struct Header : HeaderFields {

@@ -99,12 +99,17 @@ struct RoutedLayout {
 
 using ReduceGroups = std::array<uint64_t, kMaxFfnRanks>;
 
+constexpr uint32_t size_of_set(uint64_t ranks) { return __builtin_popcountll(ranks); }
+
 // The member that sums the replies to one sender, as a mask. Dealing the senders out spreads them over the NICs.
 constexpr uint64_t summer_of(uint64_t members, uint32_t sender) {
-  uint32_t count = 0;
-  for (uint64_t rest = members; rest != 0; rest &= rest - 1) ++count;
-  for (uint32_t skipped = sender % count; skipped != 0; --skipped) members &= members - 1;
+  for (uint32_t skipped = sender % size_of_set(members); skipped != 0; --skipped) members &= members - 1;
   return members & -members;
+}
+
+// Whether a member's reply to this sender is left to another, which has the request too.
+constexpr bool is_left_to_summer(uint64_t members, int ffn, uint32_t sender, uint64_t readers) {
+  return (summer_of(members, sender) & readers & ~(uint64_t{1} << ffn)) != 0;
 }
 
 // ---- How an FFN rank's batch is laid out

@@ -83,10 +83,12 @@ typedef struct afdlink_group {
   const int32_t* placement_starts;
   int64_t request_bytes; /* -1 for the default. */
   int64_t reply_bytes;
+  /* For each FFN rank, a number from 0 to 63 that it shares with the others of its reduce group, or -1 for none. */
+  const int32_t* reduce_groups;
 } afdlink_group;
 
 #define AFDLINK_GROUP_INIT \
-  { sizeof(afdlink_group), 0, 1, 1, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, -1, -1 }
+  { sizeof(afdlink_group), 0, 1, 1, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, -1, -1, 0 }
 
 typedef enum afdlink_layout { AFDLINK_CONTIGUOUS, AFDLINK_MASKED, AFDLINK_TOKENS } afdlink_layout;
 
@@ -109,12 +111,13 @@ typedef struct afdlink_options {
   const char* device; /* "cpu", "cuda:0" or "hip:0" */
   const char* memory;
   double timeout;
-  int64_t max_batch_rows; /* These two are an FFN rank's. */
+  int64_t max_batch_rows; /* These three are an FFN rank's. */
   double linger;
+  double sum_wait;
 } afdlink_options;
 
 #define AFDLINK_OPTIONS_INIT \
-  { sizeof(afdlink_options), 0, 0, 0, AFDLINK_DEFAULT, AFDLINK_DEFAULT, AFDLINK_DEFAULT }
+  { sizeof(afdlink_options), 0, 0, 0, AFDLINK_DEFAULT, AFDLINK_DEFAULT, AFDLINK_DEFAULT, AFDLINK_DEFAULT }
 
 typedef struct afdlink_rank afdlink_rank;
 
@@ -150,6 +153,20 @@ afdlink_status afdlink_wait_borrowed(afdlink_rank* rank, void* stream, int32_t s
 /* Points each tensor's `data` at room in the stage's block. Sending them then copies nothing. */
 afdlink_status afdlink_reserve_request(afdlink_rank* rank, int32_t stage, afdlink_tensor* tensors, int32_t count);
 afdlink_status afdlink_cancel(afdlink_rank* rank, void* stream, int32_t stage);
+
+/* In seconds. The arrays are by FFN rank, and zero for those that are not in `ranks`. */
+typedef struct afdlink_timings {
+  double pack;
+  double combine;
+  double total;
+  uint64_t ranks; /* A bit for each that replied. */
+  double wire[64];
+  double queue[64];
+  double compute[64];
+} afdlink_timings;
+
+/* Of the stage's last request, once that has finished. */
+afdlink_status afdlink_get_timings(afdlink_rank* rank, int32_t stage, afdlink_timings* timings);
 
 /* ---- FFN */
 

@@ -100,3 +100,16 @@ afdlink_status afdlink_cancel(afdlink_rank* rank, void* stream, int32_t stage) {
       attention.cancel(on..., {.stage = stage, .sequence = sequence, .incarnation = own.incarnation.load()});
   });
 }
+
+afdlink_status afdlink_get_timings(afdlink_rank* rank, int32_t stage, afdlink_timings* timings) {
+  return with_stage(rank, nullptr, stage, [&](auto& attention, c::Stage& own, auto... /*on*/) {
+    const auto [pack, pairs, combine, total] = attention.timings(request_of(own, stage));
+    given(timings, "timings") = {pack.count(), combine.count(), total.count()};
+    for (const auto& [ffn, wire, queue, compute] : pairs) {
+      timings->ranks |= uint64_t{1} << ffn;
+      timings->wire[ffn] = wire.count();
+      timings->queue[ffn] = queue.count();
+      timings->compute[ffn] = compute.count();
+    }
+  });
+}

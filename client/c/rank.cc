@@ -27,8 +27,13 @@ Group group_of(const afdlink_group* pointer) {
   Moe& moe = group.moe.emplace(Moe{.experts = theirs.experts, .topk = theirs.topk});
   if (theirs.wire != nullptr) moe.wire = parse_wire(theirs.wire);
   if (theirs.activation != nullptr) moe.activation = theirs.activation;
+  check_range("ffn_ranks", theirs.ffn_ranks, 1, kMaxFfnRanks);
+  moe.reduce_groups.resize(kMaxFfnRanks);
+  for (int rank = 0; theirs.reduce_groups != nullptr && rank < theirs.ffn_ranks; ++rank) {
+    check_range("an entry of reduce_groups", theirs.reduce_groups[rank], -1, kMaxFfnRanks - 1);
+    if (theirs.reduce_groups[rank] >= 0) moe.reduce_groups[theirs.reduce_groups[rank]].push_back(rank);
+  }
   if (theirs.placement != nullptr) {
-    check_range("ffn_ranks", theirs.ffn_ranks, 1, kMaxFfnRanks);
     const int32_t* starts = &given(theirs.placement_starts, "placement_starts");
     for (int rank = 0; rank < theirs.ffn_ranks; ++rank) {
       check_range("an entry of placement_starts", starts[rank], 0, starts[rank + 1]);
@@ -49,6 +54,7 @@ afdlink_status open(const afdlink_group* spec, int32_t rank, const afdlink_optio
     check_range("max_batch_rows", theirs.max_batch_rows, -1, INT64_MAX);
     if (theirs.max_batch_rows != AFDLINK_DEFAULT) options.max_batch_rows = theirs.max_batch_rows;
     options.linger = limit(theirs.linger).value_or(options.linger);
+    options.sum_wait = limit(theirs.sum_wait).value_or(options.sum_wait);
     if (theirs.device == nullptr || theirs.device == std::string_view("cpu")) {
       *result = new afdlink_rank{rank, OnCpu(group, rank, options)};
     } else {

@@ -3,6 +3,7 @@
 #include "afdlink/client/arguments.h"
 #include "afdlink/client/gpu/context.h"
 #include "afdlink/client/request.h"
+#include "afdlink/client/stage_log.h"
 
 namespace afdlink::gpu {
 namespace {
@@ -12,13 +13,16 @@ struct HostStage {
   HostStage(Context& context, Rank& rank, int index)
       : request(rank, index), handle{.stage = index, .incarnation = rank.incarnation()} {
     const uint64_t tokens = rank.group().moe ? rank.group().max_tokens : 0;
+    const uint32_t columns = rank.peers() * (rank.has_reduce_groups() ? 2 : 1);
     device = {.index = index,
               .state = context.allocate<RequestState>(1),
               .row_readers = context.allocate<uint64_t>(tokens),
-              .reply_rows = context.allocate<uint32_t>(tokens * rank.peers()),
+              .reply_rows = context.allocate<uint32_t>(tokens * columns),
+              .columns = columns,
               .shared_row_readers = context.outbox().on_device(rank.control().row_readers(index)),
               .choosing = context.outbox().on_device(&rank.dependence(index).choosing),
-              .awaited = context.outbox().on_device(&rank.dependence(index).readers)};
+              .awaited = context.outbox().on_device(&rank.dependence(index).readers),
+              .log = context.outbox().on_device(log_of(rank, index))};
   }
 
   Request request;  // For its Turn, and for waiting on the host.
@@ -237,6 +241,7 @@ void Attention::check() {
   impl_->rank.check();
 }
 
+Timings Attention::timings(const Handle& handle) const { return read_timings(impl_->rank, handle); }
 const Group& Attention::group() const { return impl_->rank.group(); }
 void Attention::wait_ready(TimeLimit timeout) { impl_->rank.wait_ready(timeout); }
 void Attention::close() { impl_->rank.close(); }

@@ -37,6 +37,9 @@ class Attention {
   // Also ends a wait for it that is running on the GPU, which then fails.
   void cancel(Stream stream, const Handle& handle);
 
+  // Once the stream has finished that request. For one in a graph, of its latest replay.
+  Timings timings(const Handle& handle) const;
+
   void check();
   void close();
 

@@ -1,5 +1,6 @@
 #include "afdlink/client/gpu/context.h"
 
+#include "afdlink/base/bits.h"
 #include "afdlink/client/gpu/module.h"
 #include "afdlink/client/request.h"
 
@@ -11,7 +12,24 @@ Context::Context(const Group& group, Role role, const DeviceOptions& options, co
       board_(*device_),
       mapper_(*device_, board(), outbox_.memory(), mirror_layout(group, other(role)).outbox_bytes()) {}
 
+SumShare Context::share_of(const Rank& rank) {
+  const uint64_t members = rank.reduce_groups()[rank.rank()];
+  const uint32_t size = size_of_set(members);
+  const uint32_t first = size_of_set(members & low_bits(rank.rank()));
+  const uint32_t senders = size == 1 ? 0 : (rank.peers() + size - 1 - first) / size;
+  Tally& tally = rank.control().head().tally;
+  return {.members = members,
+          .ffn_ranks = static_cast<uint32_t>(rank.group().ffn_ranks),
+          .senders = senders,
+          .first_sender = first,
+          .own_rows = allocate<std::byte>(senders * mirror_layout(rank.group(), Role::kFfn).outbox_bytes()),
+          .sums = outbox_.on_device(&tally.sums),
+          .missed_sums = outbox_.on_device(&tally.missed_sums)};
+}
+
 RankMemory Context::describe(const Rank& rank) {
+  const bool ffn = rank.role() == Role::kFfn;
+  const bool combines_groups = !ffn && rank.has_reduce_groups();
   return {.layout = rank.routed(),
           .rank = rank.rank(),
           .peers = rank.peers(),
@@ -23,7 +41,10 @@ RankMemory Context::describe(const Rank& rank) {
           .slots = outbox_.on_device(&rank.control().slot(0)),
           .outbox = rank.payload(0),
           .block_bytes = outbox_layout(rank.group(), rank.role()).block_bytes,
-          .peer_block_bytes = mirror_layout(rank.group(), other(rank.role())).block_bytes};
+          .peer_block_bytes = mirror_layout(rank.group(), other(rank.role())).block_bytes,
+          .reduce_groups =
+              combines_groups ? upload(std::vector(rank.reduce_groups().begin(), rank.reduce_groups().end())) : nullptr,
+          .share = ffn ? share_of(rank) : SumShare{}};
 }
 
 std::optional<Fault> Context::take_fault() {

@@ -41,6 +41,8 @@ class Context {
   void drain(Rank& rank, Stream stream) const;
 
  private:
+  SumShare share_of(const Rank& rank);
+
   const std::unique_ptr<Device> device_;
   const Outbox outbox_;
   const Pinned<Board> board_;

@@ -111,9 +111,8 @@ Batch Ffn::accept(Stream stream, const ReceiveOptions& options) {
   std::fill_n(desk.pickups.host(), impl_->rank.peers(), Pickup{});
   for (const auto& [sender, stage, layer] : formed.requests) {
     const Header& header = formed.by_sender[sender].header;
-    desk.pickups.host()[sender] = {header.sequence, header.incarnation,
-                                   formed.view->peers[sender].blocks->payload(stage), static_cast<uint32_t>(stage),
-                                   header.count};
+    desk.pickups.host()[sender] = pickup_of(header, formed.view->peers[sender].blocks->payload(stage), stage,
+                                            formed.by_sender[sender].queued.count());
     if (state.routed) max_tokens = std::max(max_tokens, static_cast<int32_t>(header.count));
     tokens += header.count;
   }
@@ -176,8 +175,7 @@ void Ffn::respond(Stream stream, Batch& batch, const Tensor& y) {
   Batch::State& state = unanswered(batch, true);
   if (!state.routed) throw InvalidArgument("a dense batch is answered with tensors for each sender");
   expect_tensor("y", y, dtype_of(group().dtype), state.shapes->outputs());
-  impl_->context.device().launch(stream, Reduce{impl_->memory, state.plan, static_cast<const std::byte*>(y.data)});
-  state.finish();
+  state.answer_rows(stream, static_cast<const std::byte*>(y.data));
 }
 
 const afdlink_plan& Ffn::plan(Batch& batch) {
@@ -188,8 +186,7 @@ const afdlink_plan& Ffn::plan(Batch& batch) {
 
 void Ffn::commit(Stream stream, Batch& batch) {
   plan(batch);
-  impl_->context.device().launch(stream, Reduce{impl_->memory, batch.state_->plan, nullptr});
-  batch.state_->finish();
+  batch.state_->answer_rows(stream, nullptr);
 }
 
 void Ffn::respond(Stream stream, Batch& batch, std::span<const RankTensors> replies) {

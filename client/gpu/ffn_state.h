@@ -13,7 +13,8 @@ inline constexpr int kFewestAccepted = 4;
 
 // The memory behind one batch at a time.
 struct Desk {
-  Desk(Context& context, const Rank& rank, int index, SenderState* senders) : pickups(context.device(), rank.peers()) {
+  Desk(Context& context, const Rank& rank, int index, SenderState* senders, const SumShare& share)
+      : pickups(context.device(), rank.peers()) {
     const auto experts = static_cast<int32_t>(rank.local_experts());
     const int32_t tokens = rank.group().moe ? rank.group().max_tokens : 0;
     const uint64_t picks = rank.routed().topk * tokens * rank.peers();
@@ -33,6 +34,11 @@ struct Desk {
     const uint64_t columns = uint64_t{device.tiles_per_sender()} * rank.peers() * (experts + 1);
     device.masks = context.allocate<uint32_t>(columns);
     device.bases = context.allocate<uint32_t>(columns);
+    const uint64_t summed_tokens = uint64_t{share.senders} * tokens;
+    device.fellows = context.allocate<Workspace>(std::min(share.senders, 1U));
+    device.sums = context.allocate<SumState>(share.senders);
+    device.row_writers = context.allocate<uint64_t>(summed_tokens);
+    device.summand_rows = context.allocate<uint32_t>(summed_tokens * (share.ffn_ranks + 1));
     requests.reserve(rank.peers());
     reserved.resize(rank.peers());
   }
@@ -53,10 +59,11 @@ class Ffn::Impl {
         inbox(group, index, options, &context.accelerator()),
         rank(inbox.rank()),
         memory(context.describe(rank)),
-        discard(context.allocate<std::byte>(dense_block_bytes(rank.group().reply_bytes.value_or(0)))) {
+        discard(context.allocate<std::byte>(dense_block_bytes(rank.group().reply_bytes.value_or(0)))),
+        expert_tokens(context.allocate<uint64_t>(rank.local_experts())) {
     auto* senders = context.allocate<SenderState>(static_cast<uint64_t>(rank.peers()) * group.stages);
     for (int desk = 0; desk < group.stages + std::max(group.stages, kFewestAccepted); ++desk) {
-      desks.emplace_back(context, rank, desk, senders);
+      desks.emplace_back(context, rank, desk, senders, memory.share);
     }
   }
 
@@ -119,6 +126,7 @@ class Ffn::Impl {
   Rank& rank;
   const RankMemory memory;
   std::byte* const discard;  // What `reserve` hands out if the sender has moved on.
+  uint64_t* const expert_tokens;
   std::deque<Desk> desks;
   std::atomic<bool> selects = false;  // The GPU may be taking requests too.
 
@@ -132,7 +140,7 @@ struct Batch::State {
   ~State() { finish(); }
 
   // Reused, so that receiving allocates nothing once it has warmed up.
-  using Storage = std::array<std::max_align_t, 16>;
+  using Storage = std::array<std::max_align_t, 20>;
   static Pool<Storage>& idle() {
     static auto* const pool = new Pool<Storage>;  // Never destroyed: a batch may outlive this library's statics.
     return *pool;
@@ -147,6 +155,17 @@ struct Batch::State {
   void finish() {
     if (!std::exchange(answered, true) && accepted) desk.generation.fetch_add(1);
     if (formed) impl->inbox.release_all(*formed);
+  }
+
+  // Without `y`, the replies are written already.
+  void answer_rows(Stream stream, const std::byte* y) {
+    Device& device = impl->context.device();
+    device.launch(stream, Reduce{impl->memory, plan, y});
+    if (impl->memory.share.senders != 0) {
+      device.launch(stream, AwaitFellows{impl->memory, plan, impl->inbox.summer().patience().count()});
+      device.launch(stream, Sum{impl->memory, plan});
+    }
+    finish();
   }
 
   const BatchState& known() const {
@@ -171,7 +190,8 @@ struct Batch::State {
             device, stream,
             Copy<FinishReading>{.rank = impl->memory, .workspace = plan.state, .then = {plan.workspace}});
       }
-      device.launch(stream, Plan{impl->memory, plan, index});
+      device.launch(stream, Plan{impl->memory, plan, index, impl->expert_tokens,
+                                 impl->context.outbox().on_device(impl->rank.control().log())});
       device.launch(stream, Permute{impl->memory, plan, targets, planned});
     };
   }

@@ -16,6 +16,14 @@ void store_words(void* target, const std::array<uint64_t, Words>& words) {
   for (size_t i = 0; i < Words; ++i) shared(static_cast<uint64_t*>(target)[i]).store(words[i]);
 }
 
+void show_peers(const std::vector<PeerView>& peers, PeerEntry* entries) {
+  for (const PeerView& peer : peers) {
+    PeerEntry entry{.incarnation = peer.incarnation, .standing = static_cast<uint64_t>(peer.standing())};
+    if (peer.blocks) entry.slots = peer.blocks->device_slots(), entry.payloads = peer.blocks->payload(0);
+    store_words(entries++, std::bit_cast<std::array<uint64_t, sizeof entry / 8>>(entry));
+  }
+}
+
 }  // namespace
 
 Mapper::Mapper(Device& device, Board& board, const OwnMemory& memory, uint64_t mirror_bytes)
@@ -59,13 +67,10 @@ std::string Mapper::failure() const {
 void Mapper::show(const View& view) {
   std::array<Standing, kMaxFfnRanks> standings{};
   shared(board_.view_version).store(2 * view.version - 1);
-  for (size_t rank = 0; const PeerView& peer : view.peers) {
-    PeerEntry entry{.incarnation = peer.incarnation, .standing = static_cast<uint64_t>(peer.standing())};
-    if (peer.blocks) entry.slots = peer.blocks->device_slots(), entry.payloads = peer.blocks->payload(0);
-    store_words(&board_.peers[rank], std::bit_cast<std::array<uint64_t, sizeof entry / 8>>(entry));
-    if (rank < standings.size()) standings[rank] = peer.standing();
-    ++rank;
-  }
+  show_peers(view.peers, board_.peers.data());
+  show_peers(view.fellows, board_.fellows.data());
+  std::ranges::transform(std::span(view.peers).first(std::min(view.peers.size(), standings.size())), standings.begin(),
+                         &PeerView::standing);
   store_words(&board_.standings, std::bit_cast<decltype(board_.standings)>(standings));
   if (view.peers.size() <= kMaxFfnRanks) shared(board_.undrained).store(view.undrained());
   shared(board_.view_version).store(2 * view.version);

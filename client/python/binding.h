@@ -65,9 +65,9 @@ inline RankOptions rank_options(const std::string& socket, Limit timeout) {
 }
 
 inline FfnOptions ffn_options(const std::string& socket, Limit timeout, std::optional<int64_t> max_batch_rows,
-                              double linger) {
+                              double linger, double sum_wait) {
   check_range("max_batch_rows", max_batch_rows.value_or(0), 0, INT64_MAX);
-  return {rank_options(socket, timeout), max_batch_rows, Seconds(linger)};
+  return {rank_options(socket, timeout), max_batch_rows, Seconds(linger), Seconds(sum_wait)};
 }
 
 inline std::vector<Tensor> tensors_like(const Likes& likes) {
@@ -106,6 +106,17 @@ inline nb::list to_list(std::span<const OpenRequest> requests) {
   nb::list list;
   for (const auto& [sender, stage, layer] : requests) list.append(nb::make_tuple(sender, stage, layer));
   return list;
+}
+
+// The fields of a Timings in _timings.py.
+template <typename Role>
+nb::tuple timings(const Role& self, const Handle& handle) {
+  const auto [pack, pairs, combine, total] = self.timings(handle);
+  nb::dict by_rank;
+  for (const auto& [rank, wire, queue, compute] : pairs) {
+    by_rank[nb::int_(rank)] = nb::make_tuple(wire.count(), queue.count(), compute.count());
+  }
+  return nb::make_tuple(pack.count(), by_rank, combine.count(), total.count());
 }
 
 template <typename Role>

@@ -143,6 +143,7 @@ void bind_attention(nb::module_& module) {
            [](const std::shared_ptr<Attention>& self, const Likes& likes, int64_t stage, const DlpackDevice& device) {
              return lend(self->reserve(tensors_like(likes), narrow("stage", stage)), self, device);
            })
+      .def("timings", timings<Attention>)
       .def("open_request",
            [](const Attention& self, int64_t stage) { return self.last_request(narrow("stage", stage)); })
       .def(
@@ -165,12 +166,13 @@ void bind_ffn(nb::module_& module) {
       .def(
           "__init__",
           [](Ffn* self, const Group& group, int64_t rank, const std::string& socket, double timeout,
-             std::optional<int64_t> max_batch_rows, double linger, const std::string& device,
+             std::optional<int64_t> max_batch_rows, double linger, double sum_wait, const std::string& device,
              const std::string& memory) {
-            const FfnOptions options = ffn_options(socket, timeout, max_batch_rows, linger);
+            const FfnOptions options = ffn_options(socket, timeout, max_batch_rows, linger, sum_wait);
             without_gil([&] { new (self) Ffn(group, narrow("the rank", rank), {device, memory}, options); });
           },
-          "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a, "device"_a, "memory"_a)
+          "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a, "sum_wait"_a, "device"_a,
+          "memory"_a)
       .def("shapes",
            [](const Ffn& self, const LockstepFields& fields) { return describe(self.shapes(Lockstep(fields).value)); })
       .def(

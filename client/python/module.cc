@@ -1,4 +1,5 @@
 // afdlink._native: the C++ API on DLPack capsules. The package's Python files give it its public form.
+#include "afdlink/proto/block.h"
 #include "binding.h"
 
 namespace afdlink::python {
@@ -60,9 +61,11 @@ void bind_errors() {
 void bind_group(nb::module_& module) {
   nb::class_<Moe>(module, "Moe")
       .def("__init__", [](Moe* self, int64_t experts, int64_t topk, const std::string& wire,
-                          const std::vector<std::vector<int64_t>>& placement, const std::string& activation) {
+                          const std::vector<std::vector<int64_t>>& placement, const std::string& activation,
+                          const std::vector<std::vector<int64_t>>& reduce_groups) {
         Moe moe{narrow("experts", experts), narrow("topk", topk), parse_wire(wire), {}, activation};
         for (const auto& ids : placement) moe.placement.push_back(narrow("an expert id in placement", ids));
+        for (const auto& ranks : reduce_groups) moe.reduce_groups.push_back(narrow("a rank in reduce_groups", ranks));
         new (self) Moe(std::move(moe));
       });
 
@@ -84,6 +87,11 @@ void bind_group(nb::module_& module) {
            [](const Group& self, int64_t rank) {
              check_range("the FFN rank", rank, 0, self.ffn_ranks - 1);
              return self.moe ? self.moe->placement[rank] : std::vector<int>();
+           })
+      .def("memory",
+           [](const Group& self, bool ffn) {
+             const Role role = ffn ? Role::kFfn : Role::kAttention;
+             return nb::make_tuple(outbox_layout(self, role).total_bytes(), mirror_layout(self, role).total_bytes());
            })
       .def("row_format", [](const Group& self) { return to_tuple(routed_layout(self).row_format()); })
       .def("capacity", [](const Group& self, int64_t rank, int64_t align, const std::string& layout) {
@@ -141,6 +149,7 @@ void bind_attention(nb::module_& module) {
            [](const std::shared_ptr<Attention>& self, const Likes& likes, int64_t stage) {
              return lend(self->reserve(tensors_like(likes), narrow("stage", stage)), self);
            })
+      .def("timings", timings<Attention>)
       .def("open_request",
            [](const Attention& self, int64_t stage) { return self.open_request(narrow("stage", stage)); })
       .def("cancel", &Attention::cancel, WithoutGil());
@@ -252,11 +261,11 @@ void bind_ffn(nb::module_& module) {
       .def(
           "__init__",
           [](Ffn* self, const Group& group, int64_t rank, const std::string& socket, double timeout,
-             std::optional<int64_t> max_batch_rows, double linger) {
-            const FfnOptions options = ffn_options(socket, timeout, max_batch_rows, linger);
+             std::optional<int64_t> max_batch_rows, double linger, double sum_wait) {
+            const FfnOptions options = ffn_options(socket, timeout, max_batch_rows, linger, sum_wait);
             without_gil([&] { new (self) Ffn(group, narrow("the rank", rank), options); });
           },
-          "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a)
+          "group"_a, "rank"_a, "socket"_a, "timeout"_a, "max_batch_rows"_a.none(), "linger"_a, "sum_wait"_a)
       .def(
           "receive",
           [](Ffn& self, std::optional<int64_t> stage, const Ranks& senders, const std::string& layout, int64_t align,

@@ -39,12 +39,14 @@ Group group_of(const json* object) {
   group.request_bytes = fields.wide("request_bytes");
   group.reply_bytes = fields.wide("reply_bytes");
   if (const json* given = fields.find("moe")) {
-    const Fields spec(*given, {"experts", "topk", "wire", "placement", "activation"});
+    const Fields spec(*given, {"experts", "topk", "wire", "placement", "activation", "reduce_groups"});
     Moe& moe =
         group.moe.emplace(Moe{required(spec.integer("experts"), "experts"), required(spec.integer("topk"), "topk")});
     if (const auto wire = spec.text("wire")) moe.wire = parse_wire(*wire);
     moe.activation = spec.text("activation").value_or(moe.activation);
     for (const json& ids : spec.list("placement")) moe.placement.push_back(integers_of(ids, "an entry of placement"));
+    for (const json& ranks : spec.list("reduce_groups"))
+      moe.reduce_groups.push_back(integers_of(ranks, "an entry of reduce_groups"));
   }
   return group;
 }
@@ -76,7 +78,7 @@ class InlineRank {
         {"send", &InlineRank::send},         {"wait", &InlineRank::wait},
         {"cancel", &InlineRank::cancel},     {"receive", &InlineRank::receive},
         {"respond", &InlineRank::respond},   {"fail", &InlineRank::fail},
-        {"pending", &InlineRank::pending}};
+        {"pending", &InlineRank::pending},   {"timings", &InlineRank::timings}};
     const auto name = request.find("op");
     const auto operation = name != request.end() && name->is_string()
                                ? kOperations.find(name->get_ref<const std::string&>())
@@ -143,7 +145,7 @@ class InlineRank {
     if (version == request.end() || *version != kInlineVersion)
       throw InvalidArgument("this server speaks version {} of the inline API", kInlineVersion);
     const Fields fields =
-        bare(request, {"op", "version", "group", "role", "rank", "timeout", "max_batch_rows", "linger"});
+        bare(request, {"op", "version", "group", "role", "rank", "timeout", "max_batch_rows", "linger", "sum_wait"});
     if (introduced) throw InvalidArgument("this connection is attached already");
     const Group group = group_of(fields.find("group"));
     const std::string role = required(fields.text("role"), "role");
@@ -152,6 +154,7 @@ class InlineRank {
     FfnOptions options{{.socket = flags_.socket, .timeout = timeout_of(fields), .for_user = flags_.user},
                        fields.wide("max_batch_rows")};
     options.linger = TimeLimit(fields.number("linger")).value_or(options.linger);
+    options.sum_wait = TimeLimit(fields.number("sum_wait")).value_or(options.sum_wait);
     introduced = true;
     try {
       role == "ffn" ? void(ffn_.emplace(group, rank, options)) : void(attention_.emplace(group, rank, options));
@@ -180,9 +183,11 @@ class InlineRank {
     const std::vector<MutableTensor> tensors =
         place(like, uint64_t{8} * group.max_tokens * std::max(group.hidden, kMaxTopk));
     frames_.read_into(tensors);
-    attention_->dispatch(tensors[0], tensors[1], tensors[2],
-                         {fields.integer("stage").value_or(0), fields.integer("layer").value_or(0),
-                          tensors.size() == 4 ? std::optional<Tensor>(tensors[3]) : std::nullopt});
+    const Handle handle =
+        attention_->dispatch(tensors[0], tensors[1], tensors[2],
+                             {fields.integer("stage").value_or(0), fields.integer("layer").value_or(0),
+                              tensors.size() == 4 ? std::optional<Tensor>(tensors[3]) : std::nullopt});
+    handles_[handle.stage] = handle;
     done();
   }
 
@@ -207,7 +212,7 @@ class InlineRank {
     const std::span<const MutableTensor> places = attention().reserve(tensors, options.stage);
     frames_.read_into(places);
     std::ranges::copy(places, tensors.begin());
-    attention_->send(tensors, options);
+    handles_[options.stage] = attention_->send(tensors, options);
     done();
   }
 
@@ -221,6 +226,18 @@ class InlineRank {
     };
     attention().wait(attention().open_request(fields.integer("stage").value_or(0)), begin, timeout_of(fields));
     frames_.finish_reply();
+  }
+
+  void timings(const json& request) {
+    const int stage = bare(request, {"op", "stage"}).integer("stage").value_or(0);
+    check_range("stage", stage, 0, attention().group().stages - 1);
+    if (handles_[stage].sequence == 0) throw InvalidArgument("stage {} has had no request", stage);
+    const auto [pack, pairs, combine, total] = attention_->timings(handles_[stage]);
+    json ffn = json::array();
+    for (const auto& [rank, wire, queue, compute] : pairs) {
+      ffn.push_back({{"rank", rank}, {"wire", wire.count()}, {"queue", queue.count()}, {"compute", compute.count()}});
+    }
+    frames_.reply({{"pack", pack.count()}, {"ffn", ffn}, {"combine", combine.count()}, {"total", total.count()}});
   }
 
   void cancel(const json& request) {
@@ -332,6 +349,7 @@ class InlineRank {
   const InlineRankFlags& flags_;
   InlineFrames frames_{STDIN_FILENO};
   std::optional<Attention> attention_;
+  std::array<Handle, kMaxStages> handles_;  // Each stage's last.
   std::optional<Ffn> ffn_;
   std::map<int64_t, Batch> batches_;
   int64_t last_batch_ = 0;

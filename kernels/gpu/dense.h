@@ -72,6 +72,7 @@ AFDLINK_DEVICE void run(const Copy<Then>& launch) {
   bool wanted = true;
   if constexpr (std::is_same_v<Then, PostReplies>)
     wanted = is_owed_reply(launch.rank, launch.then.batch, launch.then.sender);
+  if constexpr (std::is_same_v<Then, PostRequest>) note_start(launch.then.stage);
   if (wanted) copy_segment(launch);
   if (is_last_block(&launch.workspace->finished_blocks, blocks_for(launch))) follow(launch);
 }

@@ -49,6 +49,21 @@ AFDLINK_DEVICE uint32_t running_sum(uint32_t value) {
 
 AFDLINK_DEVICE uint32_t count_bits64(uint64_t bits) { return count_bits(bits) + count_bits(bits >> 32); }
 
+// A reply has a row for each token whose `ranks` meet `mask`, in token order. A warp writes where each is, `stride`
+// apart, and returns how many there are.
+AFDLINK_DEVICE uint32_t number_rows(const uint64_t* ranks, uint32_t tokens, uint64_t mask, uint32_t* places,
+                                    uint32_t stride) {
+  uint32_t rows = 0;
+  for (uint32_t first = 0; first < tokens; first += kWarp) {
+    const uint64_t token = first + lane();
+    const bool sent = token < tokens && (ranks[token] & mask) != 0;
+    const uint64_t all = ballot(sent);
+    if (sent) places[token * stride] = rows + count_bits64(all & ((uint64_t{1} << lane()) - 1));
+    rows += count_bits64(all);
+  }
+  return rows;
+}
+
 // Every thread calls this when it is done. It is true in the last block to do so, which then sees what all have
 // written.
 AFDLINK_DEVICE bool is_last_block(uint32_t* finished, uint32_t blocks) {

@@ -70,6 +70,19 @@ AFDLINK_DEVICE Sighting read_header(const uint64_t* slot, uint64_t version) {
   return {load_shared(slot) == version ? version : 0, header, shapes.value(), closed == header.sequence};
 }
 
+// Empty unless the slot holds a reply to this request.
+AFDLINK_DEVICE Sighting read_reply(const uint64_t* slot, uint64_t sequence, uint64_t incarnation) {
+  const uint64_t version = load_shared(slot);
+  if (load_shared(slot + SlotWords::kHeader) != sequence) return {};
+  const Sighting reply = read_header(slot, version);
+  return reply.header.sequence == sequence && reply.header.incarnation == incarnation ? reply : Sighting{};
+}
+
+// Adds to a total on the device, and shows it in the control area.
+AFDLINK_DEVICE void add_to_total(uint64_t* total, uint64_t* shown, uint64_t amount) {
+  store_shared(shown, atomic_add(total, amount) + amount);
+}
+
 // Records a fault, which `describe(Fault&)` fills in, unless an earlier one has yet to be raised.
 template <typename Describe>
 AFDLINK_DEVICE void record_fault(const RankMemory& rank, Fault::Code code, int32_t stage, Describe&& describe) {

@@ -11,6 +11,14 @@ AFDLINK_DEVICE uint64_t reply_block(const RankMemory& rank, int sender, uint32_t
   return static_cast<uint64_t>(sender) * rank.stages + stage;
 }
 
+// Whether this rank's rows for the sender wait in `own_rows`, to be summed with those of its reduce group.
+AFDLINK_DEVICE bool sums(const RankMemory& rank, const Pickup& pickup, int sender) {
+  return rank.share.senders != 0 && pickup.mirrored && summer_of(rank.share.members, sender) >> rank.rank == 1;
+}
+AFDLINK_DEVICE std::byte* own_rows(const RankMemory& rank, int sender, uint32_t stage) {
+  return rank.share.own_rows + reply_block(rank, rank.share.turn(sender), stage) * rank.block_bytes;
+}
+
 // ---- Taking a request, and replying to it. Each is for one thread.
 
 AFDLINK_DEVICE void take(const RankMemory& rank, const BatchPlan& batch, const BatchIndex& index, int sender,
@@ -20,11 +28,12 @@ AFDLINK_DEVICE void take(const RankMemory& rank, const BatchPlan& batch, const B
   batch.state->malformed[sender] = 0;
   index.live()[sender] = pickup.sequence != 0;
   batch.plan.blocks[sender] = {};
+  if (sender == 0) batch.state->taken_ns = clock_ns();
   if (pickup.sequence == 0) return;
   const uint64_t block = reply_block(rank, sender, pickup.stage);
+  std::byte* reply = sums(rank, pickup, sender) ? own_rows(rank, sender, pickup.stage) : own_payload(rank, block);
   batch.plan.blocks[sender] = {reinterpret_cast<const char*>(pickup.payload + rank.layout.rows_offset(pickup.tokens)),
-                               reinterpret_cast<char*>(own_payload(rank, block)), static_cast<int32_t>(pickup.tokens),
-                               0};
+                               reinterpret_cast<char*>(reply), static_cast<int32_t>(pickup.tokens), 0};
   SenderState& known = batch.senders[block];
   known.current = pickup.incarnation + pickup.sequence;
   known.due_ns = 0;
@@ -40,14 +49,17 @@ AFDLINK_DEVICE bool is_owed_reply(const RankMemory& rank, const BatchPlan& batch
          batch.senders[reply_block(rank, sender, pickup.stage)].current == pickup.incarnation + pickup.sequence;
 }
 
+// `header.ranks` are its other contributors. Whatever has passed since `computed_ns` counts as time in the queue.
 AFDLINK_DEVICE void post_reply(const RankMemory& rank, const BatchPlan& batch, int sender, HeaderFields header,
-                               const uint64_t* detail = nullptr) {
+                               const uint64_t* detail = nullptr, int64_t computed_ns = clock_ns()) {
   if (!is_owed_reply(rank, batch, sender)) return;
   Pickup& pickup = batch.state->pickups[sender];
   header.sequence = pickup.sequence;
   header.incarnation = pickup.incarnation;
   header.layer = batch.state->layer;
-  header.ranks = uint64_t{1} << rank.rank;
+  header.ranks |= uint64_t{1} << rank.rank;
+  header.times = {pickup.wire_ns, ShortSpan(pickup.queued_ns + clock_ns() - computed_ns),
+                  ShortSpan(computed_ns - batch.state->taken_ns)};
   const uint64_t block = reply_block(rank, sender, pickup.stage);
   publish(rank, block, header, detail);
   store_shared(own_slot(rank, block) + SlotWords::kAnswered, ticket(header));
@@ -244,9 +256,8 @@ class Selector {
       SenderState& own = known(sender, launch_.stage);
       Pickup pickup{};
       if ((chosen >> sender / kWarp & 1) != 0) {
-        pickup = {offer.sequence, offer.incarnation,
-                  state_.peers[sender].payloads + launch_.stage * rank_.peer_block_bytes,
-                  static_cast<uint32_t>(launch_.stage), offer.count};
+        pickup = pickup_of(offer, state_.peers[sender].payloads + launch_.stage * rank_.peer_block_bytes, launch_.stage,
+                           time - own.seen_ns);
         store_shared(own_slot(rank_, reply_block(rank_, sender, launch_.stage)) + SlotWords::kTaken, ticket(offer));
       } else if (taking && has_offer(sender) && (own.due_ns == 0 || offer.layer == layer)) {
         // A caller that names its layers reaches this one by itself.

@@ -3,12 +3,13 @@
 
 #include "afdlink/kernels/gpu/dense.h"
 #include "afdlink/kernels/gpu/permute.h"
+#include "afdlink/kernels/gpu/sums.h"
 
 namespace afdlink::gpu {
 
 template <typename Arguments>
-inline constexpr bool kDoesArithmetic =
-    std::is_same_v<Arguments, Pack> || std::is_same_v<Arguments, Reduce> || std::is_same_v<Arguments, Combine>;
+inline constexpr bool kDoesArithmetic = std::is_same_v<Arguments, Pack> || std::is_same_v<Arguments, Reduce> ||
+                                        std::is_same_v<Arguments, Sum> || std::is_same_v<Arguments, Combine>;
 
 // The body of a kernel, for blocks_for(arguments) blocks of kThreads.
 template <Float Type, typename Arguments>

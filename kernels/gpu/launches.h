@@ -3,7 +3,7 @@
 //   dispatch  Pack                             send     Copy<PostRequest>
 //   combine   AwaitReplies, Combine            wait     AwaitReplies, Copy<FinishRequest>
 //   receive   Select or Adopt, Plan, Permute   or       Select or Adopt, Copy<FinishReading>
-//   respond   Reduce                           or       Copy<PostReplies>
+//   respond   Reduce; AwaitFellows, Sum        or       Copy<PostReplies>
 #pragma once
 
 #include <variant>
@@ -20,11 +20,15 @@ struct Stage {
   int32_t index;
   RequestState* state;
   uint64_t* row_readers;  // [max_tokens]
-  uint32_t* reply_rows;   // [max_tokens][ffn ranks]: where in each reply a token's row is.
+  // [max_tokens][columns]: where in each reply a token's row is. With reduce groups, an FFN rank has a second column
+  // for when its reply is a sum.
+  uint32_t* reply_rows;
+  uint32_t columns;
   // In the control area:
   uint64_t* shared_row_readers;
   uint64_t* choosing;
   uint64_t* awaited;
+  uint64_t* log;
 };
 
 struct Pack {
@@ -74,8 +78,14 @@ struct BatchPlan {
   Arrangement arrangement;
   uint32_t* masks;  // [tiles][experts + 1]: which of the tile's tokens have that column.
   uint32_t* bases;  // The same: how many such tokens come before the tile. The last column counts by sender.
+  // If the rank sums replies, for each sender that it has been dealt:
+  Workspace* fellows;
+  SumState* sums;
+  uint64_t* row_writers;   // [tokens]: the members that have a row for it.
+  uint32_t* summand_rows;  // [tokens][ffn ranks + 1]: where that is in each one's reply, and in the sum.
 
   constexpr uint32_t tiles_per_sender() const { return (plan.max_tokens + kTileTokens - 1) / kTileTokens; }
+  constexpr uint64_t first_summand(uint32_t turn) const { return uint64_t{turn} * plan.max_tokens; }
   constexpr uint64_t token_room() const { return static_cast<uint64_t>(plan.senders) * plan.max_tokens; }
 };
 
@@ -124,6 +134,8 @@ struct Plan {
   RankMemory rank;
   BatchPlan batch;
   BatchIndex index;
+  uint64_t* expert_tokens;  // Totals by local expert, and their copy in the control area.
+  uint64_t* shared_expert_tokens;
 };
 
 struct Permute {
@@ -137,6 +149,17 @@ struct Reduce {
   RankMemory rank;
   BatchPlan batch;
   const std::byte* y;  // Null if the replies are written already.
+};
+
+struct AwaitFellows {
+  RankMemory rank;
+  BatchPlan batch;
+  int64_t patience_ns;
+};
+
+struct Sum {
+  RankMemory rank;
+  BatchPlan batch;
 };
 
 // ---- Dense
@@ -187,8 +210,8 @@ struct PostReplies {
 };
 
 using Launch =
-    std::variant<Pack, AwaitReplies, Combine, Withdraw, Select, Adopt, Plan, Permute, Reduce, Copy<NothingMore>,
-                 Copy<PostRequest>, Copy<FinishRequest>, Copy<FinishReading>, Copy<PostReplies>>;
+    std::variant<Pack, AwaitReplies, Combine, Withdraw, Select, Adopt, Plan, Permute, Reduce, AwaitFellows, Sum,
+                 Copy<NothingMore>, Copy<PostRequest>, Copy<FinishRequest>, Copy<FinishReading>, Copy<PostReplies>>;
 static_assert(sizeof(Launch) <= 4096, "a kernel's arguments are limited to 4 KiB");
 
 }  // namespace afdlink::gpu

@@ -109,6 +109,7 @@ template <Float Type>
 AFDLINK_DEVICE void run(const Pack& launch) {
   const RankMemory& rank = launch.rank;
   RequestState& state = *launch.stage.state;
+  note_start(launch.stage);
   if (block_index() < routing_blocks(launch)) {
     route_tokens<Type>(launch);
   } else {
@@ -142,34 +143,77 @@ constexpr RowDeal deal_rows(const Combine& launch) {
 }
 constexpr uint32_t blocks_for(const Combine& launch) { return launch.tokens == 0 ? 1 : deal_rows(launch).blocks(); }
 
+// One token's rows in the replies. Lane l of round r speaks for FFN rank r * kWarp + l.
+class TokenReplies {
+ public:
+  AFDLINK_DEVICE TokenReplies(const Combine& launch, uint64_t token)
+      : launch_(launch), token_(token), sources_(launch.stage.row_readers[token]) {
+    for (uint64_t rest = launch.stage.state->summers; rest != 0; rest &= rest - 1) {
+      const uint64_t members = launch.rank.reduce_groups[lowest_bit(rest)];
+      if ((sources_ & members) != 0) sources_ = (sources_ & ~members) | (rest & -rest);
+    }
+    AFDLINK_UNROLL
+    for (uint32_t round = 0; round < Terms::kRounds; ++round) {
+      const uint64_t own = led_by(round * kWarp + lane());
+      leaders_ |= ballot(own != 0) << round * kWarp;
+      by_leader_.rows[round] = own != 0 ? row_of(lowest_bit(own)) : nullptr;
+      by_leader_.weights[round] = 1;
+    }
+  }
+
+  template <Float Type>
+  AFDLINK_DEVICE Segment sum(uint64_t bytes, uint32_t segment) const {
+    const uint32_t count = count_bits64(sources_);
+    if (count == count_bits64(leaders_)) return add_replies<Type>(by_leader_, count, bytes, segment);
+    // Some group's replies have come one by one.
+    SegmentSum<Type> total(-0.0F);
+    for (uint64_t leaders = leaders_; leaders != 0; leaders &= leaders - 1) {
+      SegmentSum<Type> group(-0.0F);
+      for (uint64_t rest = led_by(lowest_bit(leaders)); rest != 0; rest &= rest - 1) {
+        group.add(Segment::load(row_of(lowest_bit(rest)), bytes, segment), 1);
+      }
+      total.add(group.rounded(), 1);
+    }
+    return total.rounded();
+  }
+
+ private:
+  // A reduce group takes the place of its lowest member.
+  AFDLINK_DEVICE uint64_t led_by(uint32_t ffn) const {
+    const uint64_t own = uint64_t{1} << ffn;
+    const uint64_t members = launch_.rank.reduce_groups == nullptr ? own : launch_.rank.reduce_groups[ffn];
+    return (members & -members) == own ? sources_ & members : 0;
+  }
+
+  AFDLINK_DEVICE const std::byte* row_of(uint32_t ffn) const {
+    const Stage& stage = launch_.stage;
+    const uint32_t column = (stage.state->summers >> ffn & 1) != 0 ? launch_.rank.peers + ffn : ffn;
+    return stage.state->sources[ffn] +
+           stage.reply_rows[token_ * stage.columns + column] * launch_.rank.layout.plain_row_bytes();
+  }
+
+  const Combine& launch_;
+  const uint64_t token_;
+  uint64_t sources_;  // The blocks that have a row for it.
+  uint64_t leaders_ = 0;
+  Terms by_leader_;
+};
+
 template <Float Type>
 AFDLINK_DEVICE void combine_rows(const Combine& launch) {
-  const RequestState& state = *launch.stage.state;
   const RowDeal deal = deal_rows(launch);
   if (!deal.has_row(block_index())) return;
   const uint64_t token = deal.row(block_index());
   const uint64_t bytes = launch.rank.layout.plain_row_bytes();
-  const bool answered = state.answered;
-  const uint64_t readers = answered ? launch.stage.row_readers[token] : 0;
-  Terms terms;
-  AFDLINK_UNROLL
-  for (uint32_t round = 0; round < Terms::kRounds; ++round) {
-    const uint32_t ffn = round * kWarp + lane();
-    const bool sent = (readers >> ffn & 1) != 0;
-    terms.rows[round] =
-        sent ? state.sources[ffn] + launch.stage.reply_rows[token * launch.rank.peers + ffn] * bytes : nullptr;
-    terms.weights[round] = 1;
-  }
-  // -0 + x is x, even for -0.
-  const float start = !answered ? kernels::float_of(kernels::kNanBits) : readers == 0 ? 0.0F : -0.0F;
-  for (uint32_t segment = deal.first_segment(block_index()); segment < Segment::count(bytes);
-       segment += deal.sharers()) {
-    if (count_bits64(readers) == 1) {
-      copy_first_term(terms, bytes, segment, launch.out + token * bytes);
-    } else {
-      sum_rows<Type>(start, terms, bytes, segment, launch.out + token * bytes);
+  const auto fill = [&](const auto& contents) {
+    for (uint32_t segment = deal.first_segment(block_index()); segment < Segment::count(bytes);
+         segment += deal.sharers()) {
+      contents(segment).store(launch.out + token * bytes, bytes, segment);
     }
-  }
+  };
+  if (!launch.stage.state->answered) return fill([](uint32_t) { return Segment::filled(kNanBytes); });
+  const TokenReplies replies(launch, token);
+  fill([&](uint32_t segment) { return replies.sum<Type>(bytes, segment); });
 }
 
 // For every thread of one block.

@@ -27,6 +27,11 @@ AFDLINK_DEVICE void mark_tile(const RankMemory& rank, const BatchPlan& batch, ui
   const Pickup& pickup = batch.state->pickups[sender];
   uint32_t* masks = batch.masks + first_column(batch, tile);
   for (uint32_t column = thread_index(); column <= experts; column += kThreads) masks[column] = 0;
+  uint64_t* writers = sums(rank, pickup, sender)
+                          ? batch.row_writers + batch.first_summand(rank.share.turn(sender)) + first_token
+                          : nullptr;
+  if (writers != nullptr && thread_index() < kTileTokens && first_token + thread_index() < pickup.tokens)
+    writers[thread_index()] = 0;
   sync_block();
 
   for (uint32_t i = thread_index(); i < kTileTokens * topk && first_token + i / topk < pickup.tokens; i += kThreads) {
@@ -37,6 +42,7 @@ AFDLINK_DEVICE void mark_tile(const RankMemory& rank, const BatchPlan& batch, ui
     const int64_t pick = afdlink_plan_pick(&plan, sender, first_token, i);
     plan.local_ids[pick] = own ? route.local_expert : -1;
     plan.weights[pick] = own ? route.weight : 0;
+    if (writers != nullptr) atomic_or(&writers[i / topk], route.mask() & rank.share.members);
     if (!own) continue;
     const uint32_t token_bit = 1U << i / topk;
     if (route.local_expert >= experts || (atomic_or(&masks[route.local_expert], token_bit) & token_bit) != 0) {
@@ -113,6 +119,7 @@ AFDLINK_DEVICE void run(const Plan& launch) {
     if (expert >= plan.experts) continue;
     launch.index.offsets()[expert] = plan.offsets[expert] = offset;
     launch.index.counts()[expert] = plan.counts[expert] = count;
+    if (count != 0) add_to_total(launch.expert_tokens + expert, launch.shared_expert_tokens + expert, count);
   }
   if (sender == 0) {
     state.served = served;
@@ -281,11 +288,9 @@ AFDLINK_DEVICE void reduce_token(const Reduce& launch, const RowDeal& deal, int3
   }
   for (uint32_t segment = deal.first_segment(block_index()); segment < Segment::count(bytes);
        segment += deal.sharers()) {
-    if (launch.batch.arrangement.layout == Layout::kTokens) {
-      copy_first_term(terms, bytes, segment, out);
-    } else {
-      sum_rows<Type>(0.0F, terms, bytes, segment, out);
-    }
+    const bool reduced = launch.batch.arrangement.layout == Layout::kTokens;
+    (reduced ? first_term(terms, bytes, segment) : sum_rows<Type>(0.0F, terms, bytes, segment))
+        .store(out, bytes, segment);
   }
 }
 
@@ -298,10 +303,19 @@ AFDLINK_DEVICE void run(const Reduce& launch) {
     reduce_token<Type>(launch, deal, row / plan.max_tokens, row % plan.max_tokens);
   const int sender = thread_index();
   if (!is_last_block(&launch.batch.state->finished_blocks, blocks_for(launch)) || sender >= plan.senders) return;
-  if (sender == 0) finish_reading(launch.rank, launch.batch.workspace);
+  const RankMemory& rank = launch.rank;
+  if (sender == 0) {
+    finish_reading(rank, launch.batch.workspace);
+    launch.batch.state->computed_ns = clock_ns();
+  }
+  const Pickup& pickup = launch.batch.state->pickups[sender];
+  if (sums(rank, pickup, sender)) return;
   const uint32_t rows = plan.blocks[sender].reply_rows;
-  post_reply(launch.rank, launch.batch, sender,
-             {.count = rows, .payload_bytes = launch.rank.layout.reply_bytes(rows), .kind = Kind::kRouted});
+  const bool offered =
+      pickup.mirrored && rows != 0 && is_left_to_summer(rank.share.members, rank.rank, sender, pickup.readers);
+  post_reply(
+      rank, launch.batch, sender,
+      {.count = rows, .payload_bytes = rank.layout.reply_bytes(rows), .offered = offered, .kind = Kind::kRouted});
 }
 
 }  // namespace afdlink::gpu

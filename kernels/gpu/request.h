@@ -2,7 +2,7 @@
 // client/request.cc is the same for the CPU.
 #pragma once
 
-#include "afdlink/kernels/gpu/launches.h"
+#include "afdlink/kernels/gpu/log.h"
 #include "afdlink/kernels/gpu/watch.h"
 
 namespace afdlink::gpu {
@@ -19,6 +19,11 @@ AFDLINK_DEVICE void post_request(const RankMemory& rank, const Stage& stage, Hea
   state.serial = serial;
   store_shared(stage.awaited, state.open ? header.ranks : 0);
   publish(rank, stage.index, header, detail);
+  state.times = {.started_ns = state.next_started_ns,
+                 .posted_ns = clock_ns(),
+                 .request = serial,
+                 .layer = header.layer,
+                 .count = header.count};
   for (int ffn = 0; ffn < rank.peers; ++ffn) state.reported_loss[ffn] = 0;
 }
 
@@ -36,21 +41,28 @@ AFDLINK_DEVICE void run(const Withdraw& launch) {
 
 // ---- Waiting
 
-// Each FFN rank's reply has a row for each token that went to it, in token order. A warp numbers one rank's.
 AFDLINK_DEVICE void number_reply_rows(const AwaitReplies& launch) {
-  for (int ffn = warp_in_block(); ffn < launch.rank.peers; ffn += kWarps) {
-    uint32_t rows = 0;
-    for (uint32_t first = 0; first < launch.tokens; first += kWarp) {
-      const uint64_t token = first + lane();
-      const bool sent = token < launch.tokens && (launch.stage.row_readers[token] >> ffn & 1) != 0;
-      const uint64_t all = ballot(sent);
-      if (sent)
-        launch.stage.reply_rows[token * launch.rank.peers + ffn] =
-            rows + count_bits64(all & ((uint64_t{1} << lane()) - 1));
-      rows += count_bits64(all);
-    }
-    if (lane() == 0) launch.stage.state->reply_rows[ffn] = rows;
+  const RankMemory& rank = launch.rank;
+  const Stage& stage = launch.stage;
+  for (int column = warp_in_block(); column < static_cast<int>(stage.columns); column += kWarps) {
+    const int ffn = column % rank.peers;
+    const uint64_t own = uint64_t{1} << ffn;
+    const uint64_t mask = column == ffn ? own : rank.reduce_groups[ffn];
+    if (summer_of(mask, rank.rank) != own) continue;
+    const uint32_t rows = number_rows(stage.row_readers, launch.tokens, mask, stage.reply_rows + column, stage.columns);
+    if (lane() == 0) stage.state->reply_rows[column] = rows;
   }
+}
+
+AFDLINK_DEVICE bool is_sum(const HeaderFields& reply, int ffn) { return (reply.ranks & ~(uint64_t{1} << ffn)) != 0; }
+
+AFDLINK_DEVICE bool is_well_formed(const AwaitReplies& launch, const HeaderFields& reply, int ffn) {
+  const RankMemory& rank = launch.rank;
+  const RequestState& state = *launch.stage.state;
+  if (reply.kind != launch.kind) return false;
+  if (!is_sum(reply, ffn)) return launch.kind != Kind::kRouted || reply.count == state.reply_rows[ffn];
+  return rank.reduce_groups != nullptr && is_sum_of(reply, ffn, rank.reduce_groups[ffn], state.needed, rank.rank) &&
+         reply.count == state.reply_rows[rank.peers + ffn];
 }
 
 // What one poll of one FFN rank comes to.
@@ -61,16 +73,13 @@ AFDLINK_DEVICE Answer poll_reply(const AwaitReplies& launch, int ffn) {
   if ((state.header.ranks >> ffn & 1) == 0 || state.sources[ffn] != nullptr) return Answer::kHad;
   const PeerEntry& peer = state.peers[ffn];
   if (peer.slots != nullptr) {
-    const uint64_t* slot = peer_slot(peer, launch.stage.index);
-    const uint64_t version = load_shared(slot);
     const Sighting reply =
-        load_shared(slot + SlotWords::kHeader) == state.header.sequence ? read_header(slot, version) : Sighting{};
-    if (reply.version != 0 && reply.header.sequence == state.header.sequence &&
-        reply.header.incarnation == state.header.incarnation) {
-      if (reply.header.kind != launch.kind) return Answer::kBad;
-      if (launch.kind == Kind::kRouted && reply.header.count != state.reply_rows[ffn]) return Answer::kBad;
+        read_reply(peer_slot(peer, launch.stage.index), state.header.sequence, state.header.incarnation);
+    if (reply.version != 0) {
+      if (!is_well_formed(launch, reply.header, ffn)) return Answer::kBad;
       if (launch.kind == Kind::kDense && reply.shapes != launch.shapes[ffn]) return Answer::kOtherContents;
       state.reply_versions[ffn] = reply.version;
+      state.replies[ffn] = reply.header;
       state.sources[ffn] = peer.payloads + launch.stage.index * launch.rank.peer_block_bytes;
       return Answer::kHad;
     }
@@ -104,7 +113,7 @@ AFDLINK_DEVICE Outcome await_replies(const AwaitReplies& launch) {
   while (true) {
     watch.look();
     const uint64_t cancelled = load_shared(&rank.board->cancelled[launch.stage.index]);
-    uint64_t awaited = 0, lost = 0, bad = 0, other = 0;
+    uint64_t awaited = 0, lost = 0, bad = 0, other = 0, summers = 0, summed = 0;
     for (int first = 0; first < rank.peers; first += kWarp) {
       const int ffn = first + lane();
       const Answer answer = ffn < rank.peers ? poll_reply(launch, ffn) : Answer::kHad;
@@ -112,8 +121,19 @@ AFDLINK_DEVICE Outcome await_replies(const AwaitReplies& launch) {
       lost |= ballot(answer == Answer::kLost) << first;
       bad |= ballot(answer == Answer::kBad) << first;
       other |= ballot(answer == Answer::kOtherContents) << first;
+      summers |= ballot(ffn < rank.peers && state.sources[ffn] != nullptr && is_sum(state.replies[ffn], ffn)) << first;
     }
-    if ((awaited | lost | bad | other) == 0) return {Code::kNone};
+    for (uint64_t rest = summers; rest != 0; rest &= rest - 1) summed |= rank.reduce_groups[lowest_bit(rest)];
+    summed &= state.needed & ~summers;
+    awaited &= ~summed;
+    lost &= ~summed;
+    if ((awaited | lost | bad | other) == 0) {
+      for (int ffn = lane(); ffn < rank.peers; ffn += kWarp) {
+        if ((summed >> ffn & 1) != 0) state.sources[ffn] = nullptr;
+      }
+      if (lane() == 0) state.summers = summers, state.summed = summed, state.times.answered_ns = clock_ns();
+      return {Code::kNone};
+    }
     if (watch.follow_view()) {
       forget_sources(state, rank.peers);
       continue;
@@ -178,7 +198,10 @@ AFDLINK_DEVICE bool finish_request(const RankMemory& rank, const Stage& stage) {
   const int ffn = thread_index();
   if (ffn == 0) replaced = 0;
   sync_block();
-  if (ffn < rank.peers && state.sources[ffn] != nullptr && is_overwritten(rank, stage, ffn)) atomic_or(&replaced, 1U);
+  if (ffn < rank.peers && state.sources[ffn] != nullptr) {
+    log_reply(rank, stage, ffn);
+    if (is_overwritten(rank, stage, ffn)) atomic_or(&replaced, 1U);
+  }
   sync_block();
   if (ffn != 0) return replaced != 0;
 
@@ -189,6 +212,7 @@ AFDLINK_DEVICE bool finish_request(const RankMemory& rank, const Stage& stage) {
     state.open = false;
     store_shared(own_slot(rank, stage.index) + SlotWords::kClosed, state.header.sequence);
     store_shared(stage.awaited, 0);
+    log_exchange(rank, stage);
   }
   return replaced != 0;
 }

@@ -225,29 +225,47 @@ struct Terms {
   std::array<float, kRounds> weights;
 };
 
-AFDLINK_DEVICE void copy_first_term(const Terms& terms, uint64_t bytes, uint32_t index, std::byte* out) {
+AFDLINK_DEVICE Segment first_term(const Terms& terms, uint64_t bytes, uint32_t index) {
   const std::byte* row = terms.rows[0];
   if (!any(row != nullptr)) row = terms.rows[Terms::kRounds - 1];
-  Segment::load(shuffle(row, lowest_bit(ballot(row != nullptr))), bytes, index).store(out, bytes, index);
+  return Segment::load(shuffle(row, lowest_bit(ballot(row != nullptr))), bytes, index);
 }
 
-// One segment of out = round(((start + w0 * row0) + w1 * row1) + ...), in fp32 with no fused multiply-add.
+// One segment of ((start + w0 * row0) + w1 * row1) + ..., in fp32 with no fused multiply-add.
 template <Float Type>
-AFDLINK_DEVICE void sum_rows(float start, const Terms& terms, uint64_t bytes, uint32_t index, std::byte* out) {
-  std::array<Values<Type>, Segment::kChunks> sums;
-  AFDLINK_UNROLL
-  for (Values<Type>& sum : sums) {
+class SegmentSum {
+ public:
+  AFDLINK_DEVICE explicit SegmentSum(float start) {
     AFDLINK_UNROLL
-    for (float& value : sum) value = start;
+    for (Values<Type>& sum : sums_) {
+      AFDLINK_UNROLL
+      for (float& value : sum) value = start;
+    }
   }
-  const auto add = [&](const Segment& segment, float weight) {
+
+  AFDLINK_DEVICE void add(const Segment& segment, float weight) {
     AFDLINK_UNROLL
     for (uint32_t i = 0; i < Segment::kChunks; ++i) {
       const Values<Type> values = widen<Type>(segment.chunks[i]);
       AFDLINK_UNROLL
-      for (uint32_t v = 0; v < values.size(); ++v) sums[i][v] += weight * values[v];
+      for (uint32_t v = 0; v < values.size(); ++v) sums_[i][v] += weight * values[v];
     }
-  };
+  }
+
+  AFDLINK_DEVICE Segment rounded() const {
+    Segment result;
+    AFDLINK_UNROLL
+    for (uint32_t i = 0; i < Segment::kChunks; ++i) result.chunks[i] = narrow<Type>(sums_[i]);
+    return result;
+  }
+
+ private:
+  std::array<Values<Type>, Segment::kChunks> sums_;
+};
+
+template <Float Type>
+AFDLINK_DEVICE Segment sum_rows(float start, const Terms& terms, uint64_t bytes, uint32_t index) {
+  SegmentSum<Type> sum(start);
   AFDLINK_UNROLL
   for (uint32_t round = 0; round < Terms::kRounds; ++round) {
     // Two at a time, for twice the loads in flight.
@@ -257,14 +275,17 @@ AFDLINK_DEVICE void sum_rows(float start, const Terms& terms, uint64_t bytes, ui
       const uint32_t two = left != 0 ? lowest_bit(left) : one;
       const Segment first = Segment::load(shuffle(terms.rows[round], one), bytes, index);
       const Segment second = Segment::load(shuffle(terms.rows[round], two), two != one ? bytes : 0, index);
-      add(first, shuffle(terms.weights[round], one));
-      if (two != one) add(second, shuffle(terms.weights[round], two));
+      sum.add(first, shuffle(terms.weights[round], one));
+      if (two != one) sum.add(second, shuffle(terms.weights[round], two));
     }
   }
-  Segment result;
-  AFDLINK_UNROLL
-  for (uint32_t i = 0; i < Segment::kChunks; ++i) result.chunks[i] = narrow<Type>(sums[i]);
-  result.store(out, bytes, index);
+  return sum.rounded();
+}
+
+// The sum of `count` rows of replies. One alone keeps its bits, and -0 + x is x, even for -0.
+template <Float Type>
+AFDLINK_DEVICE Segment add_replies(const Terms& terms, uint32_t count, uint64_t bytes, uint32_t index) {
+  return count == 1 ? first_term(terms, bytes, index) : sum_rows<Type>(count == 0 ? 0.0F : -0.0F, terms, bytes, index);
 }
 
 }  // namespace afdlink::gpu

@@ -73,18 +73,28 @@ struct Pickup {
   const std::byte* payload;
   uint32_t stage;
   uint32_t tokens;
+  uint64_t readers;
+  int64_t queued_ns;
+  uint32_t wire_ns;
+  bool mirrored;
 };
+
+constexpr Pickup pickup_of(const HeaderFields& request, const std::byte* payload, uint32_t stage, int64_t queued_ns) {
+  return {request.sequence,      request.incarnation,  payload, stage, request.count, request.ranks, queued_ns,
+          request.times.wire_ns, request.mirrored != 0};
+}
 
 // In pinned host memory.
 struct Board {
   // ---- Written by the host
-  uint64_t view_version;  // A sequence lock on `peers`: twice the view's version, or odd.
+  uint64_t view_version;  // A sequence lock on the entries: twice the view's version, or odd.
   uint64_t acknowledged;  // How many faults have been raised to the caller.
   uint64_t halt;
   uint64_t undrained;
   std::array<uint64_t, kMaxFfnRanks / 8> standings;  // Of FFN ranks, a byte each.
   std::array<uint64_t, kMaxStages> cancelled;        // The serial of a request that is being given up.
   std::array<PeerEntry, kMaxPeers> peers;
+  std::array<PeerEntry, kMaxFfnRanks> fellows;
 
   // ---- Written by the device
   alignas(128) uint64_t faults;
@@ -100,6 +110,8 @@ struct Board {
 struct Counters {
   uint64_t publications;
   uint64_t faults;
+  uint64_t sums;
+  uint64_t missed_sums;
 };
 
 // What the kernels of one call pass to each other.
@@ -119,9 +131,15 @@ struct RequestState : Workspace {
   bool answered;  // The last wait succeeded.
   std::array<uint64_t, kMaxFfnRanks> reported_loss;
   std::array<uint64_t, kMaxFfnRanks> reply_versions;
-  std::array<uint32_t, kMaxFfnRanks> reply_rows;
+  std::array<HeaderFields, kMaxFfnRanks> replies;
+  std::array<uint32_t, 2 * kMaxFfnRanks> reply_rows;  // By column; see Stage.
+  uint64_t summers;                                   // The ranks whose replies are their reduce groups' sums,
+  uint64_t summed;                                    // and their other contributors.
+  ExchangeTimes times;
+  StageTotals totals;
 
   // Gathered while routing.
+  int64_t next_started_ns;
   uint64_t next_needed;
   uint64_t next_undrained;
   uint32_t first_unroutable;  // The complement of its index, so that zero is none.
@@ -130,6 +148,8 @@ struct RequestState : Workspace {
 // One batch of an FFN rank.
 struct BatchMemory : Workspace {
   int32_t layer;
+  int64_t taken_ns;
+  int64_t computed_ns;
   std::array<Pickup, kMaxPeers> pickups;
   std::array<uint32_t, kMaxPeers> first_rows;  // In the tokens layout.
   uint32_t served;                             // Tokens that have an expert here.
@@ -140,6 +160,25 @@ struct BatchMemory : Workspace {
   std::array<uint64_t, kMaxPeers> offer_shapes;
 };
 
+// Another member's reply.
+struct Summand {
+  const uint64_t* slot;
+  const std::byte* payload;
+  uint64_t version;
+  PairTimes times;
+};
+
+// A batch's reply to one of the senders that this rank sums for.
+struct SumState {
+  enum Outcome : uint32_t { kUnwanted, kOpen, kMissed, kComplete };
+
+  Outcome outcome;
+  uint64_t fellows;                             // Whose `summands` are set.
+  std::array<uint32_t, kMaxFfnRanks + 1> rows;  // By FFN rank, and after the last those of the sum.
+  std::array<Summand, kMaxFfnRanks> summands;
+  std::array<uint64_t, kMaxFfnRanks> detail;
+};
+
 // What an FFN rank remembers of one (sender, stage).
 struct SenderState {
   uint64_t current;     // The ticket of the last request taken, in the order of the stream.
@@ -147,6 +186,20 @@ struct SenderState {
   uint64_t seen;        // The ticket of the last request seen, and when that first was.
   int64_t seen_ns;
   int64_t due_ns;  // If a batch has left that one behind: when it stops waiting for the other senders. Otherwise zero.
+};
+
+// An FFN rank's part in its reduce group.
+struct SumShare {
+  uint64_t members;
+  uint32_t ffn_ranks;
+  uint32_t senders;  // That it has been dealt.
+  uint32_t first_sender;
+  std::byte* own_rows;  // [senders][stages] blocks
+  uint64_t* sums;       // These two are in the control area.
+  uint64_t* missed_sums;
+
+  constexpr int32_t sender(uint32_t turn) const { return first_sender + turn * size_of_set(members); }
+  constexpr uint32_t turn(uint32_t sender) const { return sender / size_of_set(members); }
 };
 
 // The same for a rank's whole life, and so passed by value.
@@ -163,6 +216,8 @@ struct RankMemory {
   std::byte* outbox;
   uint64_t block_bytes;
   uint64_t peer_block_bytes;
+  const uint64_t* reduce_groups;  // An attention rank's, if there are any.
+  SumShare share;
 };
 
 // Stands for the dtypes and shapes of a dense message, so that a kernel can check many ranks' against its arguments.

@@ -14,7 +14,11 @@ class Watch {
  public:
   // From here until finish_reading, the addresses in `workspace.peers` stay mapped.
   AFDLINK_DEVICE Watch(const RankMemory& rank, Workspace& workspace, int32_t index, int64_t timeout_ns)
-      : rank_(rank), workspace_(workspace), deadline_(clock_ns() + timeout_ns) {
+      : Watch(rank, workspace, index, timeout_ns, rank.board->peers.data(), rank.peers) {}
+
+  AFDLINK_DEVICE Watch(const RankMemory& rank, Workspace& workspace, int32_t index, int64_t timeout_ns,
+                       const PeerEntry* peers, uint32_t count)
+      : rank_(rank), workspace_(workspace), peers_(peers), count_(count), deadline_(clock_ns() + timeout_ns) {
     if (lane() == 0)
       store_shared(&rank.board->in_use[index], workspace.view_version / 2 + (workspace.view_version == 0));
     fence_system();
@@ -34,14 +38,13 @@ class Watch {
   // Returns whether the peers have changed, in which case what was polled is to be forgotten.
   AFDLINK_DEVICE bool follow_view() {
     if (!any(view_version_ != workspace_.view_version)) return false;
-    const auto* source = reinterpret_cast<const uint64_t*>(rank_.board->peers.data());
+    const auto* source = reinterpret_cast<const uint64_t*>(peers_);
     auto* target = reinterpret_cast<uint64_t*>(workspace_.peers.data());
     uint64_t version = 0;
     do {
       version = shuffle(load_shared(&rank_.board->view_version), 0);
       fence_system();
-      for (uint32_t i = lane(); i < rank_.peers * sizeof(PeerEntry) / 8; i += kWarp)
-        target[i] = load_shared(source + i);
+      for (uint32_t i = lane(); i < count_ * sizeof(PeerEntry) / 8; i += kWarp) target[i] = load_shared(source + i);
       fence_system();
     } while (any(version % 2 != 0 || load_shared(&rank_.board->view_version) != version));
     if (lane() == 0) workspace_.view_version = version;
@@ -61,6 +64,8 @@ class Watch {
  private:
   const RankMemory& rank_;
   Workspace& workspace_;
+  const PeerEntry* peers_;
+  uint32_t count_;
   int64_t deadline_;
   bool late_ = false;
   uint64_t view_version_ = 0;

@@ -42,7 +42,10 @@ Group chaos_group() {
           .max_tokens = 16,
           .stages = 2,
           .dtype = Float::kFloat32,
-          .moe = Moe{.experts = 6, .topk = 2, .placement = {{0, 1, 2, 3}, {2, 3, 4, 5}, {4, 5, 0, 1}}}};
+          .moe = Moe{.experts = 6,
+                     .topk = 2,
+                     .placement = {{0, 1, 2, 3}, {2, 3, 4, 5}, {4, 5, 0, 1}},
+                     .reduce_groups = {{0, 1, 2}}}};
 }
 
 // Rank 0 only ever waits again, so an exchange that is lost stops it for good. The others also dispatch again.

@@ -71,17 +71,19 @@ class Schedule {
   Random random;
   SimulatedNetwork::World world{random};
   SimulatedTransport transport{random};
-  const Group group =
-      resolved({.name = "g",
-                .attention_ranks = kRanks,
-                .ffn_ranks = kRanks,
-                .hidden = 32,
-                .max_tokens = 3,
-                .stages = kStages,
-                .dtype = Float::kFloat32,
-                .moe = Moe{.experts = 3, .topk = 1 + static_cast<int>(random() % 2), .placement = {{0, 1}, {1, 2}}},
-                .request_bytes = 1024,
-                .reply_bytes = 1024});
+  const Group group = resolved({.name = "g",
+                                .attention_ranks = kRanks,
+                                .ffn_ranks = kRanks,
+                                .hidden = 32,
+                                .max_tokens = 3,
+                                .stages = kStages,
+                                .dtype = Float::kFloat32,
+                                .moe = Moe{.experts = 3,
+                                           .topk = 1 + static_cast<int>(random() % 2),
+                                           .placement = {{0, 1}, {1, 2}},
+                                           .reduce_groups = {chance(2) ? std::vector{0, 1} : std::vector<int>()}},
+                                .request_bytes = 1024,
+                                .reply_bytes = 1024});
   bool stormy = true;
   int requests = 0;
 
@@ -212,7 +214,7 @@ class FfnProcess : public Process {
   FfnProcess(Schedule& schedule, int rank, const std::string& socket)
       : Process(schedule.world),
         schedule_(schedule),
-        ffn_(schedule.group, rank, {{.socket = socket, .network = &network}, std::nullopt, kNoWait}),
+        ffn_(schedule.group, rank, {{.socket = socket, .network = &network}, std::nullopt, kNoWait, kNoWait}),
         mark_(++schedule.requests) {}
 
   bool work() override {

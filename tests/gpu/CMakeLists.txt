@@ -16,7 +16,7 @@ endforeach()
 add_executable(gpu_peer peer.cc)
 target_link_libraries(gpu_peer PRIVATE afdlink::cli)
 
-afdlink_test(gpu_test fixture.cc bits_test.cc c_test.cc exchange_test.cc faults_test.cc memory_test.cc)
+afdlink_test(gpu_test fixture.cc bits_test.cc c_test.cc exchange_test.cc faults_test.cc memory_test.cc reduce_test.cc)
 target_link_libraries(gpu_test PRIVATE test_support afdlink::afdlink)
 set(back_ends \"emulated32\")
 foreach(name cuda hip)

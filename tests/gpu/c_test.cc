@@ -96,6 +96,25 @@ TEST_P(CAbi, RoutedBatchIsReadAndAnswered) {
   ASSERT_OK(afdlink_respond(ffn_, nullptr, batch_, &place.tokens));
   ASSERT_OK(combine());
   EXPECT_THAT(result_, ElementsAre(0.75F, 1.5F, 3, 4));
+  afdlink_timings timings;
+  ASSERT_OK(afdlink_get_timings(attention_, 1, &timings));
+  EXPECT_EQ(timings.ranks, 1);
+  EXPECT_GT(timings.compute[0], 0);
+  EXPECT_GT(timings.total, timings.pack + timings.compute[0]);
+}
+
+TEST_P(CAbi, ReduceGroupsAreRanksWithTheSameNumber) {
+  afdlink_group group = group_;
+  group.name = "summed", group.ffn_ranks = 3, group.placement = nullptr;
+  const auto open = [&](int32_t rank, std::array<int32_t, 3> numbers, afdlink_rank** result) {
+    group.reduce_groups = numbers.data();
+    return afdlink_ffn_open(&group, rank, &options_, result);
+  };
+  afdlink_rank *first = nullptr, *second = nullptr;
+  ASSERT_OK(open(0, {7, -1, 7}, &first));
+  EXPECT_STATUS(AFDLINK_SPEC_MISMATCH, open(1, {0, 0, -1}, &second), "[[0, 1]] here and [[0, 2]]");
+  EXPECT_STATUS(AFDLINK_INVALID_ARGUMENT, open(1, {0, 64, 0}, &second), "reduce_groups is 64");
+  afdlink_free(first);
 }
 
 TEST_P(CAbi, FusedKernelServesABatchThroughItsPlan) {

@@ -14,7 +14,7 @@ class RandomGroups {
 
   Group random_group(Group group) {
     group.attention_ranks = pick(1, 3);
-    group.ffn_ranks = pick(1, 4);
+    group.ffn_ranks = pick(1, 5);
     group.hidden = std::array{pick(1, 40), pick(100, 700), 128 * pick(1, 40)}[pick(0, 2)];
     group.max_tokens = pick(1, 24);
     group.stages = pick(1, 3);
@@ -29,6 +29,10 @@ class RandomGroups {
         }
       }
       for (std::vector<int>& ids : moe.placement) std::ranges::shuffle(ids, random_);
+    }
+    moe.reduce_groups.resize(pick(0, 2));
+    for (int rank = 0; rank < group.ffn_ranks && !moe.reduce_groups.empty(); ++rank) {
+      if (pick(0, 4) != 0) moe.reduce_groups[pick(1, static_cast<int>(moe.reduce_groups.size())) - 1].push_back(rank);
     }
     group.moe = moe;
     return resolved(group);

@@ -32,7 +32,11 @@ class Property : public ClusterTest, protected RandomGroups {
     std::deque<Attention> senders;
     std::deque<Ffn> servers;
     for (int rank = 0; rank < group.attention_ranks; ++rank) senders.emplace_back(group, rank, anywhere());
-    for (int rank = 0; rank < group.ffn_ranks; ++rank) servers.emplace_back(group, rank, FfnOptions{anywhere()});
+    // One thread serves them all, so a member sums only if its turn comes last.
+    const std::optional<RankOptions> together = pick(0, 1) == 0 ? std::optional(anywhere()) : std::nullopt;
+    for (int rank = 0; rank < group.ffn_ranks; ++rank) {
+      servers.emplace_back(group, rank, FfnOptions{together.value_or(anywhere()), std::nullopt, 20us, 0s});
+    }
     for (Attention& sender : senders) sender.wait_ready();
     for (Ffn& server : servers) server.wait_ready();
 
@@ -45,6 +49,7 @@ class Property : public ClusterTest, protected RandomGroups {
           dispatch(senders[rank], tokens, stage, layer);
         }
       }
+      std::ranges::shuffle(servers, random_);
       for (Ffn& server : servers) serve(server);
       for (Attention& sender : senders) {
         for (int stage = 0; stage < group.stages; ++stage, expected.pop_front()) {
@@ -53,8 +58,6 @@ class Property : public ClusterTest, protected RandomGroups {
       }
     }
   }
-
-  std::mt19937 random_;
 };
 FOR_EACH_TOPOLOGY(Property);
 

@@ -7,6 +7,7 @@ from ._ffn import Batch, Ffn
 from ._group import Group, Moe
 from ._native import Handle
 from ._plan import Offsets, Plan, RowFormat, allocate_offsets
+from ._timings import PairTimings, Timings
 
 __all__ = [
     "Attention",
@@ -19,12 +20,14 @@ __all__ = [
     "InvalidArgument",
     "Moe",
     "Offsets",
+    "PairTimings",
     "PeerLost",
     "Plan",
     "RemoteError",
     "RowFormat",
     "SpecMismatch",
     "Timeout",
+    "Timings",
     "Unavailable",
     "allocate_offsets",
     "local_cluster",

@@ -11,6 +11,7 @@ from ._group import Group
 from ._native import Handle
 from ._rank import MemoryChoice, Rank, SocketPath
 from ._tensors import OutByRank, Spec, TensorLike, TensorsByRank, as_torch, readable
+from ._timings import PairTimings, Timings
 from .ops import AnyHandle, TracedAttention, stage_of
 
 
@@ -46,6 +47,7 @@ class Attention(Rank):
         check_cpu(device, memory)
         self._native = _native.Attention(group._to_native(), rank, os.fspath(socket or ""), timeout)
         super().__init__(group, rank, self._native)
+        self._read_timings = self._native.timings
         self._traced = TracedAttention(self)
 
     def dispatch(
@@ -114,6 +116,11 @@ class Attention(Rank):
     def cancel(self, handle: AnyHandle) -> None:
         """Gives a request up, which frees its stage."""
         self._native.cancel(self._request(handle, None))
+
+    def timings(self, handle: Handle) -> Timings:
+        """Where the time went, for one of the last 127 requests that its stage has finished."""
+        pack, pairs, combine, total = self._read_timings(handle)
+        return Timings(pack, {rank: PairTimings(*spans) for rank, spans in pairs.items()}, combine, total)
 
     def _open_request(self, stage: int) -> Handle:
         return self._native.open_request(stage)

@@ -118,7 +118,7 @@ class Ffn(Rank):
     """An FFN rank. Attaching does not wait for peers.
 
     `max_batch_rows` caps a routed batch, not counting padding. `linger` is how many seconds a batch that is formed on
-    arrival waits for the other live senders.
+    arrival waits for the other live senders, and `sum_wait` how long `respond` waits for the others of a reduce group.
     """
 
     def __new__(
@@ -138,10 +138,13 @@ class Ffn(Rank):
         *,
         max_batch_rows: int | None = None,
         linger: float = 20e-6,
+        sum_wait: float = 0.1,
         memory: MemoryChoice = "auto",
     ) -> None:
         check_cpu(device, memory)
-        self._native = _native.Ffn(group._to_native(), rank, os.fspath(socket or ""), timeout, max_batch_rows, linger)
+        self._native = _native.Ffn(
+            group._to_native(), rank, os.fspath(socket or ""), timeout, max_batch_rows, linger, sum_wait
+        )
         super().__init__(group, rank, self._native)
 
     def receive(

@@ -33,6 +33,7 @@ class GpuAttention(Attention):
         Rank.__init__(self, group, rank, self._on_gpu)
         self.device = self._gpu.start()
         self._dtype = getattr(torch, str(group.dtype))
+        self._read_timings = self._on_gpu.timings
         self._traced = TracedAttention(self)
 
     def dispatch(

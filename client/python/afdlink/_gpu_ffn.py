@@ -108,12 +108,13 @@ class GpuFfn(Ffn):
         *,
         max_batch_rows: int | None = None,
         linger: float = 20e-6,
+        sum_wait: float = 0.1,
         memory: MemoryChoice = "auto",
     ) -> None:
         self._gpu = Gpu(device)
         path = os.fspath(socket or "")
         self._on_gpu = _native.GpuFfn(
-            group._to_native(), rank, path, timeout, max_batch_rows, linger, self._gpu.name, memory
+            group._to_native(), rank, path, timeout, max_batch_rows, linger, sum_wait, self._gpu.name, memory
         )
         Rank.__init__(self, group, rank, self._on_gpu)
         self.device = self._gpu.start()
