@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <condition_variable>
+#include <thread>
 
 namespace afdlink {
 namespace {
@@ -54,7 +55,7 @@ class Snapshots final : public prometheus::Collectable {
     std::unique_lock lock(mutex_);
     taken_.reset();
     wanted_ = true;
-    changed_.wait_for(lock, kScrapePatience, [&] { return taken_ || closed_; });
+    changed_.wait_for(lock, kScrapePatience, [&] { return taken_.has_value(); });
     const std::optional<SeriesList> snapshot = std::exchange(taken_, std::nullopt);
     lock.unlock();
     return snapshot ? families_of(*snapshot) : std::vector<prometheus::MetricFamily>();
@@ -68,32 +69,26 @@ class Snapshots final : public prometheus::Collectable {
     changed_.notify_all();
   }
 
-  void close() {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    changed_.notify_all();
-  }
-
  private:
   mutable std::atomic<bool> wanted_ = false;
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   mutable std::optional<SeriesList> taken_;
-  bool closed_ = false;
 };
 
 }  // namespace
 
 struct MetricsEndpoint::State {
   State(const Address& address, EventLoop& loop, const Server& server)
-      : exposer({"listening_ports", address.text(), "num_threads", std::to_string(kScrapers), "request_timeout_ms",
-                 std::to_string(kScrapePatience / 1ms)}),
+      : exposer(std::make_unique<prometheus::Exposer>(
+            std::vector<std::string>{"listening_ports", address.text(), "num_threads", std::to_string(kScrapers),
+                                     "request_timeout_ms", std::to_string(kScrapePatience / 1ms)})),
         ticker(loop, kSnapshotPeriod, [this, &server] { snapshots->take_if_wanted(server); }) {
-    exposer.RegisterCollectable(snapshots);
+    exposer->RegisterCollectable(snapshots);
   }
 
   std::shared_ptr<Snapshots> snapshots = std::make_shared<Snapshots>();
-  prometheus::Exposer exposer;
+  std::unique_ptr<prometheus::Exposer> exposer;
   Ticker ticker;
 };
 
@@ -108,12 +103,13 @@ MetricsEndpoint::MetricsEndpoint(const std::string& address, EventLoop& loop, co
     throw Unavailable("cannot serve metrics on {}: the port is taken or privileged, or the address is not this node's",
                       address);
   }
-  const auto port = static_cast<uint16_t>(state_->exposer.GetListeningPorts().at(0));
+  const auto port = static_cast<uint16_t>(state_->exposer->GetListeningPorts().at(0));
   spdlog::info("metrics are at http://{}/metrics", HostPort{resolved.host(), port}.text());
 }
 
 MetricsEndpoint::~MetricsEndpoint() {
-  if (state_) state_->snapshots->close();
+  // Its threads take up to two seconds to notice that they are to stop, and a restart must not pause for that long.
+  if (state_) std::thread([exposer = std::move(state_->exposer)] {}).detach();
 }
 
 }  // namespace afdlink

@@ -31,6 +31,7 @@ class Relay:
 
     def __init__(self, stack, outside, inside):
         self.delay = 0
+        self.passed = []
         listener = stack.enter_context(socket.create_server(outside))
         stack.callback(listener.shutdown, socket.SHUT_RDWR)
         threading.Thread(target=self.accept, args=(listener, inside), daemon=True).start()
@@ -39,6 +40,7 @@ class Relay:
         with suppress(OSError):
             while True:
                 ends = (listener.accept()[0], socket.create_connection(inside))
+                self.passed.append(ends[0])
                 for pair in (ends, ends[::-1]):
                     threading.Thread(target=self.copy, args=pair, daemon=True).start()
 
@@ -220,6 +222,34 @@ def test_status_shows_who_waits_on_whom_and_who_is_stuck(site, name):
         eventually(lambda: not site.status(group)[0][1]["waits"])
 
 
+def test_nobody_waits_on_a_rank_whose_reduce_group_has_answered_for_it(site, name):
+    moe = afdlink.Moe(experts=4, topk=2, reduce_groups=[[0, 1]])
+    group = afdlink.Group(name, 1, 2, 8, 4, dtype="float32", moe=moe)
+
+    def serve(ffn):
+        batch = ffn.receive(timeout=60)
+        ffn.respond(batch, batch.tokens)
+
+    def sums():
+        return sum(values(site.metrics("a"), "afdlink_reduce_sums_total").values())
+
+    with ExitStack() as stack:
+        attention = stack.enter_context(afdlink.Attention(group, 0, site.sockets["c"]))
+        ffn = [stack.enter_context(afdlink.Ffn(group, rank, site.sockets["a"])) for rank in (0, 1)]
+        pool = stack.enter_context(ThreadPoolExecutor(2))
+        attention.wait_ready()
+
+        def summed():
+            before, handle = sums(), dispatch(attention)
+            eventually(lambda: [wait["awaited"] for wait in site.status(group)[0][0]["waits"]] == [[0, 1]])
+            list(pool.map(serve, ffn))
+            eventually(lambda: not site.status(group)[0][0]["waits"])
+            attention.combine(handle)
+            return sums() > before
+
+        eventually(summed)
+
+
 def test_status_repeats_until_interrupted_and_outlasts_a_frozen_server():
     with afdlink.local_cluster() as cluster, afdlink.Attention(spec("g"), 0, cluster.sockets[0]):
         command = [EXECUTABLE, "status", "--watch", "--json", "--scheduler", cluster.scheduler]
@@ -262,6 +292,19 @@ def test_metrics_count_exactly_and_pass_promtool(site):
     assert 'attention="0",error="Timeout"} 1\n' in texts["c"]
     assert values(texts["c"], "afdlink_refusals_total") == {scope: before[scope] + 1 for scope in ("node", "cluster")}
     eventually(lambda: "quoted" not in site.metrics("c"))
+
+
+def test_metrics_count_a_dropped_link_its_retry_and_a_lost_rank(site, name):
+    def counts():
+        text = site.metrics("b")
+        return [values(text, f"afdlink_{one}_total")[""] for one in ("link_drops", "link_dials", "rank_losses")]
+
+    with site.ranks(spec(name)) as (attention, ffn):
+        exchange(attention[0], ffn)
+        drops, dials, losses = counts()
+        site.links["b"].passed[-1].shutdown(socket.SHUT_RDWR)
+        exchange(attention[0], ffn)
+    eventually(lambda: (now := counts())[0] > drops and now[1] > dials and now[2] == losses + 1)
 
 
 def test_prometheus_scrapes_it(site, tmp_path):

@@ -203,6 +203,7 @@ class Judge {
         if (pair.times.wire.median_ns > 0) ranks[(pair.*end).holder->rank].push_back(&pair);
       }
       std::vector<Contender> contenders;
+      contenders.reserve(ranks.size());
       for (const auto& [rank, pairs] : ranks) {
         contenders.push_back({name_rank(*(pairs[0]->*end).holder, "wire"), wire_of(pairs)});
       }
