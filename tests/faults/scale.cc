@@ -165,6 +165,26 @@ void pin_poller(const ChildProcess& server, int side) {
   }
 }
 
+// The control threads go on for a while after ranks come or go, and must be done before anything is timed.
+void settle(LocalCluster& cluster) {
+  constexpr Nanos kWindow = 200ms;
+  const auto busy = [&] {
+    Nanos sum{};
+    for (int node = 0; node < kNodes; ++node) {
+      int64_t running_ns = 0;
+      std::ifstream(fmt::format("/proc/{}/schedstat", cluster.server(node).pid())) >> running_ns;
+      sum += Nanos(running_ns);
+    }
+    return sum;
+  };
+  for (const auto deadline = now() + kPatience; now() < deadline; cluster.check()) {
+    const Nanos before = busy();
+    cluster.scheduler().exit_status(kWindow);
+    if (busy() - before < kWindow / 8) return;
+  }
+  throw Unavailable("the servers' control threads do not come to rest");
+}
+
 void time_all(LocalCluster& cluster) {
   pin_poller(cluster.server(0), 0);
   pin_poller(cluster.server(kFirstFfnNode), 1);
@@ -175,9 +195,11 @@ void time_all(LocalCluster& cluster) {
   for (const int node : {kFirstFfnNode, 0}) {
     Seconds attach{};
     const auto time = [&](const Group& group, int attention_ranks, int ffn_ranks) {
+      settle(cluster);
       const Nanos start = now();
       Ranks ranks(cluster, group, attention_ranks, ffn_ranks, node);
       attach = now() - start;
+      settle(cluster);
       return std::array{time_pair(ranks, false), time_pair(ranks, true)};
     };
     const auto alone = time(small_tensors(fmt::format("alone{}", node), 1, 1), 1, 1);
@@ -189,10 +211,6 @@ void time_all(LocalCluster& cluster) {
                  all[named] / two[named], attach.count());
     }
     (void)std::fflush(stdout);
-    // The servers must have dealt with the departures before anything else is timed.
-    const auto busy = [](const Node& known) { return !known.links.empty(); };
-    for (const Nanos end = now() + 10s; node != 0 && now() < end && std::ranges::any_of(cluster.query().nodes, busy);)
-      cluster.scheduler().exit_status(50ms);
   }
 }
 

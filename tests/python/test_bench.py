@@ -52,6 +52,13 @@ def test_each_wire_passes_its_check_on_a_running_cluster(sockets, name, wire):
     assert [row["link_bytes"] > 0 for row in rows] == [True, True]
 
 
+def test_reduce_sends_fewer_bytes(sockets, name):
+    flags = ["--exchange", "routed", "--ffn", "4", "--socket", *sockets]
+    plain = results(*flags, "--group", name)[-1]
+    reduced = results(*flags, "--group", f"{name}_reduced", "--reduce")[-1]
+    assert reduced["link_bytes"] < plain["link_bytes"] / 2
+
+
 def test_the_roles_run_apart_and_the_ffn_side_ends_with_the_other(sockets, name):
     flags = ["--attention", "2", "--ffn", "2", "--group", name]
     command = [EXECUTABLE, "bench", *SMALL, *flags, "--role", "ffn"]
