@@ -13,6 +13,7 @@ namespace {
 void through_cpp(const Cell& cell) {
   const auto attention = [&](const std::vector<Sender>& senders, const auto& repeat) {
     std::vector<Attention> ranks;
+    ranks.reserve(senders.size());
     for (int rank = 0; rank < std::ssize(senders); ++rank)
       ranks.emplace_back(cell.group, rank, RankOptions{cell.socket(Role::kAttention)});
     for (Attention& rank : ranks) rank.wait_ready();
@@ -37,11 +38,13 @@ void through_cpp(const Cell& cell) {
   };
   const auto ffn = [&](const std::vector<Server>& servers, const auto& repeat) {
     std::vector<Ffn> ranks;
+    ranks.reserve(servers.size());
     for (int rank = 0; rank < std::ssize(servers); ++rank)
       ranks.emplace_back(cell.group, rank, FfnOptions{{cell.socket(Role::kFfn)}});
     for (Ffn& rank : ranks) rank.wait_ready();
     std::array<Tensor, 1> reply;
     std::vector<RankTensors> replies;
+    replies.reserve(cell.group.attention_ranks);
     for (int sender = 0; sender < cell.group.attention_ranks; ++sender) replies.push_back({sender, reply});
     repeat([&] {
       for (size_t i = 0; i < ranks.size(); ++i) {
@@ -131,6 +134,7 @@ void through_c(const Cell& cell) {
                         place(own.like.m_indices), place(own.like.topk_ids), place(own.like.topk_weights)});
     }
     std::vector<afdlink_message> replies;
+    replies.reserve(cell.group.attention_ranks);
     for (int sender = 0; sender < cell.group.attention_ranks; ++sender) replies.push_back({sender, 1});
     repeat([&] {
       for (size_t i = 0; i < ranks.size(); ++i) {
