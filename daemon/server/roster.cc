@@ -59,6 +59,16 @@ std::vector<Holder> Roster::holders(const std::string& group, Role role) const {
   return found;
 }
 
+const Holder* Roster::holder(const std::string& group, Role role, int rank) const {
+  for (const Holder& holder : listed(group)) {
+    if (holder.role == role && holder.rank == rank && !lost_.contains(holder.incarnation)) return &holder;
+  }
+  for (const Lingering& old : lingering_) {
+    if (old.group == group && old.holder.role == role && old.holder.rank == rank) return &old.holder;
+  }
+  return nullptr;
+}
+
 std::set<std::string> Roster::neighbours() const {
   std::set<std::string> nodes;
   for (const GroupState& group : cluster_.groups) {

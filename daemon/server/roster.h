@@ -33,6 +33,7 @@ class Roster {
   // Whether the claim's incarnation is known as another rank's, or another user's.
   bool lists_as_another(const Claim& claim, uint32_t user) const;
   std::vector<Holder> holders(const std::string& group, Role role) const;
+  const Holder* holder(const std::string& group, Role role, int rank) const;  // Null if there is none.
   // Whether a rank here needs no mirror of this writer.
   bool reads_in_place(const Memory& reader, const Holder& writer) const {
     return writer.node == own_node_ && reader.reads_in_place(writer.memory);

@@ -31,8 +31,9 @@ Server::Server(Network& network, std::vector<Transport*> transports, Poller& pol
       sessions_(
           [this](Session& session, const Message& message, std::vector<Fd>& fds) { handle(session, message, fds); },
           [this](Session& session, const std::string& reason) { detach(session, reason); }),
+      // Offers come by the hundred, and one `reconcile` does for all that have been read by then.
       links_(
-          network, transports_, poller.count(), self_, options_.listen, [this] { reconcile(); },
+          network, transports_, poller.count(), self_, options_.listen, [&poller] { signal_eventfd(poller.news_fd()); },
           [this](const Message& message, std::unique_ptr<Channel>& channel) { serve_tool(message, channel); }),
       wiring_(poller, links_, roster_),
       scheduler_(network, options_.scheduler,

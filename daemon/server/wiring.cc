@@ -174,11 +174,9 @@ void Wiring::update_feeds(Link& link, const LocalRanks& granted, const LocalRank
 }
 
 bool Wiring::is_reader_replaced(const LocalRank& writer, const MirrorOffer& offer) const {
-  const auto is_successor = [&](const Holder& holder) {
-    return holder.rank == offer.reply_reader && holder.incarnation != offer.reply_incarnation;
-  };
-  return writer.claim().role == Role::kFfn &&
-         std::ranges::any_of(roster_.holders(writer.claim().group.name, Role::kAttention), is_successor);
+  if (writer.claim().role != Role::kFfn) return false;
+  const Holder* reader = roster_.holder(writer.claim().group.name, Role::kAttention, offer.reply_reader);
+  return reader != nullptr && reader->incarnation != offer.reply_incarnation;
 }
 
 PollTable::Link Wiring::table_entry(Link& link, uint32_t connection) const {

@@ -21,6 +21,7 @@ add_executable(scale scale.cc)
 target_include_directories(scale PRIVATE ..)
 target_link_libraries(scale PRIVATE afdlink::cli)
 add_dependencies(scale afdlink)
+add_test(NAME scale COMMAND scale $<TARGET_FILE:afdlink>)
 
 # The simulation must notice each of these rules missing. It is linked with a copy of one source file in which `text` is
 # replaced, and passes if it then finds a wrong result or a stuck exchange.
