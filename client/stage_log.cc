@@ -35,7 +35,7 @@ LogEntry::LogEntry(const Rank& rank, int stage)
 
 void LogEntry::finish(const ExchangeTimes& times, uint64_t request_bytes, uint64_t reply_bytes) const {
   for (size_t i = 0; const uint64_t word : std::bit_cast<ExchangeWords>(times)) {
-    entry_[i++].store(word, std::memory_order_relaxed);
+    entry_[i++].store(word, std::memory_order_release);
   }
   add_to(head_[StageLog::kRequestBytes], request_bytes);
   add_to(head_[StageLog::kReplyBytes], reply_bytes);

@@ -12,7 +12,7 @@ class LogEntry {
   LogEntry(const Rank& rank, int stage);
 
   void set_pair(int ffn, const PairTimes& times) const {
-    entry_[StageLog::kExchangeWords + ffn].store(std::bit_cast<uint64_t>(times), std::memory_order_relaxed);
+    entry_[StageLog::kExchangeWords + ffn].store(std::bit_cast<uint64_t>(times), std::memory_order_release);
   }
   void finish(const ExchangeTimes& times, uint64_t request_bytes, uint64_t reply_bytes) const;
 

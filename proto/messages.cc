@@ -44,7 +44,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, rank, incarnation, place, node, suspect
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trouble, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Probe, pci)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RailTraffic, name, bytes, work_requests, doorbells, flushes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Traffic, transfers, ranges, bytes, rails)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Traffic, transfers, ranges, bytes, deferrals, rails)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RailState, transport, name, trouble)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkState, node, transport, rails)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, name, incarnation, address, transport, cpus, pid, links, rails, connected)

@@ -118,6 +118,7 @@ struct Traffic {
   uint64_t transfers = 0;
   uint64_t ranges = 0;
   uint64_t bytes = 0;
+  uint64_t deferrals = 0;          // Transfers that had to wait for room on their link.
   std::vector<RailTraffic> rails;  // Only RDMA ports count.
 };
 

@@ -145,6 +145,7 @@ class Transport {
   virtual RailMask nearest(const Locality& /*locality*/) const { return kAllRails; }
   // Follows the ports' events and turns strangers away. Call it a few dozen times a second.
   virtual void maintain() {}
+  virtual uint64_t refusals() const { return 0; }  // Of strangers.
 
   // `fd` is a sealed memfd or a dma-buf. Writes from it and to it prefer the rails `near`.
   std::unique_ptr<Region> add_region(int fd, uint64_t bytes, Region::Use use, RailMask near = kAllRails);

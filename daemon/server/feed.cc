@@ -78,7 +78,9 @@ bool Feed::send_new_blocks(const FeedOrder& order, Connection& connection, Traff
   bool sent = false;
   for (int stage = 0; stage < order.writer->claim().group.stages; ++stage) {
     const Sent result = send_block(order, stage, connection, traffic);
-    if (result == Sent::kLater) publications_.reset();
+    const bool deferred = result == Sent::kLater;
+    if (deferred) publications_.reset();
+    if (!std::exchange(deferred_[stage], deferred) && deferred) add(traffic.deferrals, 1);
     sent = sent || result == Sent::kYes;
   }
   return sent;

@@ -15,6 +15,7 @@ struct TrafficCounters {
   std::atomic<uint64_t> transfers = 0;
   std::atomic<uint64_t> ranges = 0;
   std::atomic<uint64_t> bytes = 0;
+  std::atomic<uint64_t> deferrals = 0;
 };
 
 // What the control thread wants of a feed.
@@ -52,6 +53,7 @@ class Feed {
   std::optional<std::array<uint64_t, 3>> publications_;
   std::array<uint64_t, kMaxStages> sent_versions_{};
   std::array<uint64_t, kMaxStages> last_writes_{};
+  std::array<bool, kMaxStages> deferred_{};
   std::optional<Notice::Type> ended_with_;
   uint64_t last_write_ = 0;
   std::atomic<bool> retired_ = false;

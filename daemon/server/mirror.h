@@ -22,6 +22,7 @@ class Mirror {
   Mirror(Transport& transport, RailMask near, const Group& group, Role writer, std::optional<DeviceMemory> device);
 
   uint64_t id() const { return id_; }
+  const ControlArea& control() const { return control_; }
   int control_fd() const { return control_fd_.get(); }
   int outbox_fd() const { return outbox_fd_.get(); }
   bool on_device() const { return on_device_; }

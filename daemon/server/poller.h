@@ -5,85 +5,9 @@
 #include <atomic>
 #include <vector>
 
-#include "afdlink/daemon/server/feed.h"
-#include "afdlink/daemon/server/mirror.h"
+#include "afdlink/daemon/server/agenda.h"
 
 namespace afdlink {
-
-// One of a link's data connections. Only its poller calls it, once it has been in a table.
-struct DataConnection {
-  std::unique_ptr<Connection> connection;
-  std::atomic<bool> failed = false;  // Once set, the poller leaves the connection alone.
-};
-
-struct PollTable {
-  struct Outgoing {
-    std::shared_ptr<Feed> feed;
-    FeedOrder order;
-  };
-  struct Incoming {
-    std::shared_ptr<Mirror> mirror;
-    MirrorReaders readers;
-  };
-  struct Link {
-    int poller = 0;
-    std::vector<Outgoing> feeds;
-    std::vector<Incoming> mirrors;         // Sorted by id.
-    std::shared_ptr<DataConnection> data;  // Destroyed ahead of the memory that it uses.
-  };
-
-  std::vector<Link> links;
-  Nanos longest_sleep = kMaxSleep;
-};
-
-// Which of a table's feeds and links need a visit, so that a poll costs little however many there are. An idle one
-// reads a word for each local rank that is fed from, and makes at most one system call for all of its sockets.
-class Agenda {
- public:
-  Agenda();
-
-  // Everything in the table is due once. The previous table must still exist.
-  void follow(const PollTable& table);
-
-  // Calls `visit(link, outgoing)` for each feed that may have something to send. That returns whether it sent.
-  bool visit_feeds(const auto& visit);
-  // The same for each link whose connection may have something to do.
-  bool visit_links(const auto& visit);
-
- private:
-  struct LinkEntry {
-    const PollTable::Link* link;
-    bool watched = false;  // By `epoll_`. Otherwise it is always due.
-    bool due = false;
-  };
-  struct FeedEntry {
-    LinkEntry* link;
-    const PollTable::Outgoing* outgoing;
-    bool due = false;
-  };
-  struct Block {
-    const HeaderSlot* slot;
-    FeedEntry* feed;
-    uint64_t seen = 0;
-    uint64_t settled = 0;  // A version that two scans in a row have seen.
-  };
-  struct Writer {
-    const std::atomic<uint64_t>* publications;
-    uint64_t scanned = 0;
-    std::vector<Block> blocks;
-  };
-
-  void watch(const LocalRank& writer, FeedEntry& feed);
-  void scan(Writer& writer);
-
-  const Fd epoll_;
-  int watched_ = 0;
-  std::vector<LinkEntry> links_;
-  std::vector<FeedEntry> feeds_;
-  std::vector<Writer> writers_;
-  std::vector<LinkEntry*> due_links_;
-  std::vector<FeedEntry*> due_feeds_;
-};
 
 // By itself it has no thread: whoever calls `poll` also calls `install`. PollerThreads separates the two.
 class Poller {

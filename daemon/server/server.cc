@@ -188,10 +188,15 @@ SeriesList Server::series() const {
     series.counter("refusals_total", "Callers and requests that were turned away", {{"from", name}},
                    network_.refusals(scope));
   }
+  uint64_t strangers = 0;
+  for (const Transport* transport : transports_) strangers += transport->refusals();
+  series.counter("refusals_total", "Callers and requests that were turned away", {{"from", "data"}}, strangers);
   links_.add_series(series);
   const Traffic sent = traffic();
   series.counter("link_sent_bytes_total", "Payload written to links", {}, sent.bytes);
   series.counter("link_transfers_total", "Blocks written to links", {}, sent.transfers);
+  series.counter("link_deferrals_total", "Blocks that had to wait for room on a link", {}, sent.deferrals);
+  series.counter("memory_retries_total", "Failures to make a mirror or to register an outbox", {}, wiring_.retries());
   for (const RailTraffic& rail : sent.rails)
     series.counter("rail_sent_bytes_total", "Bytes written to an RDMA port", {{"rail", rail.name}}, rail.bytes);
   for (const RailState& rail : self_.rails) {

@@ -232,6 +232,7 @@ bool Wiring::attempt(uint64_t incarnation, const std::function<void()>& step) {
     return true;
   } catch (const Error& error) {
     spdlog::error("{}", error.what());
+    ++retries_;
     failures_[incarnation] = {fmt::format("on node '{}': {}", roster_.own_node(), error.what()), now() + kRetryAfter};
     return false;
   }

@@ -34,6 +34,7 @@ class Wiring {
   std::string trouble_sending(const LocalRank& writer) const;
   // Something is waiting to be freed or tried again, so `update` is worth calling without any other event.
   bool unsettled() const;
+  uint64_t retries() const { return retries_; }
 
  private:
   // The writer's node and incarnation, and the incarnation of the mirror's keeper: the one reader of replies, the
@@ -77,7 +78,8 @@ class Wiring {
   std::map<Key, Entry> mirrors_;
   std::multimap<Key, Entry> retiring_;    // Until their feeders confirm that nothing more will land.
   std::map<uint64_t, Failure> failures_;  // By the writer whose mirror or outbox could not be set up.
-  bool unfinished_ = false;               // A mirror is yet to be made, or a feed to be freed.
+  uint64_t retries_ = 0;
+  bool unfinished_ = false;  // A mirror is yet to be made, or a feed to be freed.
 };
 
 }  // namespace afdlink

@@ -70,12 +70,14 @@ class DataPort {
   }
 
   void refuse(const Caller& caller, const char* reason) const {
+    ++refusals_;
     warn_(fmt::format("refused {} on the data port: {}", caller.from, reason));
   }
 
   const Fd listener_;
   const std::string address_;
   const std::function<void(const std::string&)> warn_;
+  uint64_t refusals_ = 0;
   std::map<uint64_t, Fd*> expected_;
   std::list<Caller> callers_;  // Oldest first.
 };
@@ -124,6 +126,7 @@ class TcpTransport final : public Transport {
 
   std::string name() const override { return "tcp"; }
   std::vector<Rail> rails() const override { return {{port_.address()}}; }
+  uint64_t refusals() const override { return refusals_; }
   void maintain() override { port_.admit(); }
 
   std::unique_ptr<Connection> offer(RailMask /*rails*/) override { return std::make_unique<OfferedConnection>(port_); }

@@ -28,7 +28,7 @@ std::vector<AwaitedRequest> waits_of(const LocalRank& attention, const LocalRank
       if (writer && first + claim.group.stages <= writer->layout().blocks)
         strike_off(ffn.rank, writer->control(), first);
     } else if (const Mirror* mirror = wiring.source(attention, ffn.node, ffn.incarnation).mirror) {
-      strike_off(ffn.rank, {mirror->control_fd(), mirror_layout(claim.group, Role::kFfn), Access::kRead}, 0);
+      strike_off(ffn.rank, mirror->control(), 0);
     }
   }
 
