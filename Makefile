@@ -79,8 +79,10 @@ format: deps-lint $(VENV)/ready
 
 bench: deps-bench $(VENV)/ready
 	$(call compile,release,-DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON))
-	$(PYTHON) tests/bench/compare.py build/release/bin $(BENCH_FLAGS)
-	$(PYTHON) tests/bench/interfaces.py build/release/bin
+	$(VENV)/bin/pip install --quiet --group bench
+	$(PYTHON) tests/bench/compare.py build/release/bin --plot build/latency.svg $(BENCH_FLAGS)
+	$(PYTHON) tests/bench/matrix.py build/release/bin
+	build/release/bin/bench_scale build/release/bin/afdlink time
 	build/release/bin/bench_failover build/release/bin/afdlink
 	tests/rdma/guest tests/bench/perftest build/release/bin
 

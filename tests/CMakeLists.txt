@@ -27,7 +27,7 @@ add_dependencies(test_support afdlink)
 
 afdlink_test(system_test system/batching_test.cc system/cases_test.cc system/dense_test.cc
              system/hot_path_test.cc system/interleavings_test.cc system/isolation_test.cc
-             system/property_test.cc system/restart_test.cc system/threads_test.cc system/workload_test.cc)
+             system/property_test.cc system/reduce_test.cc system/restart_test.cc system/threads_test.cc system/workload_test.cc)
 target_link_libraries(system_test PRIVATE test_support)
 
 add_subdirectory(faults)

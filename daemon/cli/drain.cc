@@ -37,6 +37,7 @@ std::vector<std::string> outstanding(const Cluster& cluster, const Drain& drain)
 }  // namespace
 
 void run_drain(const DrainFlags& flags) {
+  if (flags.rank && flags.group.empty()) throw InvalidArgument("--rank requires --group");
   if (!flags.rank && flags.node.empty()) throw InvalidArgument("say what to drain: --group with --rank, or --node");
   const Drain drain{flags.group, flags.rank, flags.node, flags.undo};
   const Ciphers ciphers = tls_with_secret(flags.secret_file);

@@ -242,12 +242,8 @@ void add_bench(CLI::App& app) {
 }
 
 void add_drain(CLI::App& app) {
-  const auto [drain, flags] = add_command(
-      app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", +[](const DrainFlags& all) {
-        // CLI11 would check this before the configuration is read.
-        if (all.rank && all.group.empty()) throw InvalidArgument("--rank requires --group");
-        run_drain(all);
-      });
+  const auto [drain, flags] =
+      add_command(app, "drain", "Take FFN ranks out of new dispatches, and wait until they are idle", run_drain);
   add_tool_flags(drain, *flags);
   drain->add_option("--group", flags->group, "Only ranks of this group")->type_name("NAME");
   drain->add_option("--rank", flags->rank, "This FFN rank of --group");

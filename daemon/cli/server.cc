@@ -104,9 +104,9 @@ void run_server(const ServerFlags& flags) {
   Server server(network, preferred, poller,
                 {flags.scheduler, node, socket, HostPort{hosts.bound, flags.port}.text(), format_cpu_list(claim.cpus()),
                  flags.memory_per_user, hosts.advertised});
-  const MetricsEndpoint metrics(flags.metrics, network.loop(), server);
   const InlineListener inline_listener(network.loop(), socket);
   pin_this_thread(control_cpus);
+  const MetricsEndpoint metrics(flags.metrics, network.loop(), server);  // Its threads keep off the pollers' cores too.
   announce_listening(socket);
   const Service service(network.loop(), socket, [&] {
     const std::optional<int> stalled = poller.find_stalled();

@@ -290,7 +290,9 @@ def test_metrics_count_exactly_and_pass_promtool(site):
         assert values(texts["c"], f"afdlink_{span}_seconds_count") == {"0": 5, "1": 5}
     assert values(texts["c"], "afdlink_reply_bytes_total")["1"] >= 5 * 2 * 3 * 8 * 4
     assert 'attention="0",error="Timeout"} 1\n' in texts["c"]
-    assert values(texts["c"], "afdlink_refusals_total") == {scope: before[scope] + 1 for scope in ("node", "cluster")}
+    assert values(texts["c"], "afdlink_refusals_total") == before | {
+        scope: before[scope] + 1 for scope in ("node", "cluster")
+    }
     eventually(lambda: "quoted" not in site.metrics("c"))
 
 

@@ -24,6 +24,7 @@ class DataPort {
         warn_(options.warn) {}
 
   const std::string& address() const { return address_; }
+  uint64_t refusals() const { return refusals_; }
 
   // Whoever shows the token is put in `socket`.
   void expect(uint64_t token, Fd& socket) { expected_[token] = &socket; }
@@ -69,7 +70,7 @@ class DataPort {
     return true;
   }
 
-  void refuse(const Caller& caller, const char* reason) const {
+  void refuse(const Caller& caller, const char* reason) {
     ++refusals_;
     warn_(fmt::format("refused {} on the data port: {}", caller.from, reason));
   }
@@ -126,7 +127,7 @@ class TcpTransport final : public Transport {
 
   std::string name() const override { return "tcp"; }
   std::vector<Rail> rails() const override { return {{port_.address()}}; }
-  uint64_t refusals() const override { return refusals_; }
+  uint64_t refusals() const override { return port_.refusals(); }
   void maintain() override { port_.admit(); }
 
   std::unique_ptr<Connection> offer(RailMask /*rails*/) override { return std::make_unique<OfferedConnection>(port_); }
