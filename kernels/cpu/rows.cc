@@ -132,26 +132,41 @@ void quantise_row_of(const RoutedLayout& layout, const std::byte* row, uint8_t* 
   quantise_row_of<Type, Wire::kInt8>(row, layout.hidden, values, scales);
 }
 
-// Sums bytes [first, end) of the rows. Taking a cache line from each row in turn keeps the most misses in flight.
-template <Float Type>
-void sum_range(float start, std::span<const Term> terms, uint64_t row_bytes, uint64_t first, uint64_t end,
-               std::byte* HWY_RESTRICT out) {
+// Sums `Pairs` pairs at a time, from byte `at` of the rows for as long as they fit, and returns where it stopped. Taking
+// a little from each row in turn keeps the most misses in flight.
+template <Float Type, size_t Pairs>
+HWY_INLINE uint64_t sum_pairs(float start, std::span<const Term> terms, uint64_t row_bytes, uint64_t at, uint64_t end,
+                              std::byte* HWY_RESTRICT out) {
   const uint64_t pair_bytes = pair_values() * size_of(Type);
-  uint64_t at = first;
-  for (; at + pair_bytes <= end; at += pair_bytes) {
+  for (; at + Pairs * pair_bytes <= end; at += Pairs * pair_bytes, out += Pairs * pair_bytes) {
     const bool wraps = at + kReadAhead >= row_bytes;
     const uint64_t ahead = at + kReadAhead - (wraps ? row_bytes : 0);
     const auto ahead_row = wraps ? &Term::next_row : &Term::row;
-    Pair sum{hn::Set(kF32, start), hn::Set(kF32, start)};
+    std::array<Pair, Pairs> sums;
+    sums.fill({hn::Set(kF32, start), hn::Set(kF32, start)});
 #pragma GCC unroll 8  // A load instruction per row lets the processor's own prefetcher follow each.
     for (const Term& term : terms) {
-      hwy::Prefetch(term.*ahead_row + ahead);
+      for (uint64_t line = 0; line < Pairs * pair_bytes; line += kCacheLine) hwy::Prefetch(term.*ahead_row + ahead + line);
       const Floats weight = hn::Set(kF32, term.weight);
-      const Pair values = load_pair<Type>(term.row + at);
-      sum = {hn::Add(sum.first, hn::Mul(weight, values.first)), hn::Add(sum.second, hn::Mul(weight, values.second))};
+#pragma GCC unroll 4
+      for (size_t i = 0; i < Pairs; ++i) {
+        const Pair values = load_pair<Type>(term.row + at + i * pair_bytes);
+        sums[i] = {hn::Add(sums[i].first, hn::Mul(weight, values.first)), hn::Add(sums[i].second, hn::Mul(weight, values.second))};
+      }
     }
-    store_pair<Type>(sum, out + (at - first));
+    store_pairs<Type>(sums, out);
   }
+  return at;
+}
+
+// Sums bytes [first, end) of the rows.
+template <Float Type>
+void sum_range(float start, std::span<const Term> terms, uint64_t row_bytes, uint64_t first, uint64_t end,
+               std::byte* HWY_RESTRICT out) {
+  // Narrow vectors need several pairs to outweigh the work for each term.
+  constexpr size_t kPairs = hn::MaxLanes(kF32) < kMostLanes ? 4 : 1;
+  uint64_t at = sum_pairs<Type, kPairs>(start, terms, row_bytes, first, end, out);
+  if constexpr (kPairs != 1) at = sum_pairs<Type, 1>(start, terms, row_bytes, at, end, out + (at - first));
   for (; at < end; at += size_of(Type)) {
     float sum = start;
     for (const Term& term : terms) sum += term.weight * load<Type>(term.row + at, 0);

@@ -80,21 +80,42 @@ HWY_INLINE Pair load_pair(const std::byte* at) {
   }
 }
 
-// to_bfloat16, with the result in the high half and leftovers in the low half.
-HWY_INLINE Words round_to_bfloat16(Floats values) {
-  const Words bits = words(canonical(values));
-  return hn::Add(hn::Add(bits, splat(0x7fff)), hn::And(hn::ShiftRight<16>(bits), splat(1)));
+// to_bfloat16 of values whose NaNs are canonical, as the even and the odd halves of words.
+HWY_INLINE Words round_to_bfloat16(Pair values) {
+#if HWY_TARGET == HWY_SCALAR
+  return splat(to_bfloat16(hn::GetLane(values.first)) | uint32_t{to_bfloat16(hn::GetLane(values.second))} << 16);
+#else
+  const hn::Repartition<uint16_t, decltype(kF32)> u16;
+  const auto halves = [&](Words bits) { return hn::BitCast(u16, bits); };
+  const auto kept = hn::OddEven(halves(words(values.second)), halves(hn::ShiftRight<16>(words(values.first))));
+  const auto rest = hn::OddEven(halves(hn::ShiftLeft<16>(words(values.second))), halves(words(values.first)));
+  // The carry out of rest + 0x7fff + the lowest kept bit, which an average keeps.
+  const auto bias = hn::OrAnd(hn::Set(u16, 0x7ffe), kept, hn::Set(u16, 1));
+  return hn::BitCast(kU32, hn::Add(kept, hn::ShiftRight<15>(hn::AverageRound(rest, bias))));
+#endif
 }
 
-template <Float Type>
-HWY_INLINE void store_pair(Pair values, std::byte* at) {
+template <Float Type, size_t Count>
+HWY_INLINE void store_pairs(std::array<Pair, Count>& pairs, std::byte* at) {
   if constexpr (Type == Float::kBfloat16) {
-    const Words even = hn::ShiftRight<16>(round_to_bfloat16(values.first));
-    hn::StoreU(hn::OrAnd(even, round_to_bfloat16(values.second), splat(0xffff0000)), kU32,
-               reinterpret_cast<uint32_t*>(at));
-  } else {
-    store_vector<Type>(values.first, at);
-    store_vector<Type>(values.second, at + hn::Lanes(kF32) * size_of(Type));
+    // A NaN anywhere shows in the sum, and that is quicker to ask than to mend each value.
+    Floats any = hn::Add(pairs[0].first, pairs[0].second);
+#pragma GCC unroll 4
+    for (size_t i = 1; i < Count; ++i) any = hn::Add(any, hn::Add(pairs[i].first, pairs[i].second));
+    if (HWY_UNLIKELY(!hn::AllTrue(kF32, hn::Eq(any, any)))) {
+#pragma GCC unroll 4
+      for (Pair& pair : pairs) pair = {canonical(pair.first), canonical(pair.second)};
+    }
+  }
+#pragma GCC unroll 4
+  for (const Pair& pair : pairs) {
+    if constexpr (Type == Float::kBfloat16) {
+      hn::StoreU(round_to_bfloat16(pair), kU32, reinterpret_cast<uint32_t*>(at));
+    } else {
+      store_vector<Type>(pair.first, at);
+      store_vector<Type>(pair.second, at + hn::Lanes(kF32) * size_of(Type));
+    }
+    at += pair_values() * size_of(Type);
   }
 }
 

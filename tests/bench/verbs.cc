@@ -75,8 +75,9 @@ void transfer_under_count(End& a, End& b) {
 
   Poller sender;
   Poller receiver;
-  sender.install({{{.feeds = {{std::make_shared<Feed>(), {offer, writer, writer->register_outbox(*a.transport)}}},
-                    .data = a.data}}});
+  sender.install(
+      {{{.feeds = {{std::make_shared<Feed>(), {offer, writer, nullptr, writer->register_outbox(*a.transport)}}},
+         .data = a.data}}});
   receiver.install({{{.mirrors = {{mirror, {}}}, .data = b.data}}});
   receiver.poll();  // The token.
   std::fill_n(control.row_readers(0), group.max_tokens, 0xff);
