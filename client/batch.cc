@@ -10,6 +10,7 @@ BatchState::BatchState(const Rank& rank)
       routes(rank.routed(), rank.peers(), rank.group().moe && !rank.on_gpu() ? rank.group().max_tokens : 0,
              static_cast<int>(rank.local_experts())) {
   candidates.reserve(static_cast<size_t>(rank.peers()) * rank.group().stages);
+  watched.reserve(rank.peers());
   requests.reserve(rank.peers());
   tensors.reserve(rank.peers());
   if (std::popcount(rank.reduce_groups()[rank.rank()]) > 1) row_writers.resize(rank.group().max_tokens);

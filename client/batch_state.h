@@ -19,6 +19,13 @@ struct Candidate {
   Nanos due;  // When it stops waiting for the other senders of a lockstep batch.
 };
 
+// A sender that is live. While its count of publications stays at `quiet_at`, it has no request to be taken.
+struct Watched {
+  int sender;
+  const std::atomic<uint64_t>* publications;
+  std::optional<uint64_t> quiet_at;
+};
+
 // A request in a batch.
 struct Taken {
   Header header;
@@ -40,6 +47,8 @@ struct BatchState {
 
   ViewCache view;
   ViewCache fellows;  // It may be newer.
+  std::vector<Watched> watched;
+  uint64_t put_backs = 0;  // The inbox's count, when `watched` was listed.
   std::vector<Candidate> candidates;
   std::vector<uint8_t> wanted;   // By sender: this receive may serve it.
   std::vector<uint8_t> missing;  // By sender: the batch still lacks it.

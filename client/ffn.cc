@@ -13,6 +13,24 @@ void* room(Mapping& mapping, uint64_t bytes) {
   return mapping.data();
 }
 
+// Adds to each local expert's total, by whichever list is the shorter.
+void count_tokens(const BatchState& state, std::atomic<uint64_t>* totals) {
+  const afdlink_plan& plan = state.routes.plan;
+  int64_t picks = 0;
+  for (const OpenRequest& request : state.requests) picks += int64_t{plan.blocks[request.sender].tokens} * plan.topk;
+  if (picks >= plan.experts) {
+    for (int expert = 0; expert < plan.experts; ++expert)
+      totals[expert].fetch_add(plan.counts[expert], std::memory_order_relaxed);
+    return;
+  }
+  for (const OpenRequest& request : state.requests) {
+    const int32_t* ids = plan.local_ids + afdlink_plan_pick(&plan, request.sender, 0, 0);
+    for (const int32_t expert : std::span(ids, static_cast<size_t>(plan.blocks[request.sender].tokens) * plan.topk)) {
+      if (expert >= 0) totals[expert].fetch_add(1, std::memory_order_relaxed);
+    }
+  }
+}
+
 // Where this rank's rows for the sender go. Null if it has moved on.
 char* begin_rows(Inbox& inbox, BatchState& state, int sender) {
   std::byte* block = inbox.begin_reply(state, sender);
@@ -61,10 +79,7 @@ Batch Ffn::receive(const ReceiveOptions& options) {
   state.list_tensors();
   if (batch.routed()) {
     kernels::allocate_rows(plan, arrangement);
-    for (int expert = 0; expert < plan.experts; ++expert) {
-      if (const int64_t count = plan.counts[expert]; count != 0)
-        rank.control().log()[expert].fetch_add(count, std::memory_order_relaxed);
-    }
+    count_tokens(state, rank.control().log());
   }
   state.shapes = shapes_for(batch.routed() ? plan.rows : 0);
   if (batch.routed() && options.gather) {

@@ -103,30 +103,47 @@ bool Inbox::read_open(const PeerView& sender, int stage, uint64_t last_taken, He
 }
 
 void Inbox::scan(BatchState& batch, const ReceiveOptions& options) {
-  rank_.refresh(batch.view);
-  batch.candidates.clear();
-  const int first_stage = options.stage.value_or(0);
-  const int end_stage = options.stage ? first_stage + 1 : rank_.group().stages;
-  Header header;
-  for (int sender = 0; sender < rank_.peers(); ++sender) {
-    const PeerView& peer = batch.view->peers[sender];
-    if (peer.presence != Presence::kLive || batch.wanted[sender] == 0) continue;
-    for (int stage = first_stage; stage < end_stage; ++stage) {
-      Slot& slot = slot_of(sender, stage);
-      const uint64_t taken = slot.taken.load();
-      const uint64_t sequence = peer.blocks->slot(stage).sequence();
-      if (sequence == 0 || peer.incarnation + sequence == taken) continue;
-      if (slot.held.load() || !read_open(peer, stage, taken, header) || ticket(header) == taken) continue;
-      const Nanos due = slot.passed_over.load() == ticket(header) ? slot.due.load() : kNever;
-      if (header.posted_ns == 0 && slot.seen.exchange(ticket(header)) != ticket(header)) slot.seen_at.store(now());
-      const Nanos posted = header.posted_ns != 0 ? Nanos(header.posted_ns) : slot.seen_at.load();
-      batch.candidates.push_back({{sender, stage, header.layer}, header.kind, ticket(header), posted, due});
+  const uint64_t put_backs = put_backs_.load();
+  if (rank_.refresh(batch.view) || batch.put_backs != put_backs) {
+    batch.put_backs = put_backs;
+    batch.watched.clear();
+    for (int sender = 0; const PeerView& peer : batch.view->peers) {
+      if (peer.presence == Presence::kLive) batch.watched.push_back({sender, &peer.blocks->publications()});
+      ++sender;
     }
+  }
+  batch.candidates.clear();
+  for (Watched& one : batch.watched) {
+    if (batch.wanted[one.sender] == 0) continue;
+    const uint64_t publications = one.publications->load();
+    if (one.quiet_at != publications && scan_stages(batch, one.sender, options.stage)) one.quiet_at = publications;
   }
   std::ranges::sort(batch.candidates, {}, &Candidate::posted);
 }
 
+// Lists the sender's candidates. Returns whether none of its stages can have one before it publishes again.
+bool Inbox::scan_stages(BatchState& batch, int sender, std::optional<int> only) {
+  const PeerView& peer = batch.view->peers[sender];
+  bool quiet = !only || rank_.group().stages == 1;
+  Header header;
+  for (int stage = only.value_or(0), end = only ? stage + 1 : rank_.group().stages; stage < end; ++stage) {
+    Slot& slot = slot_of(sender, stage);
+    const uint64_t taken = slot.taken.load();
+    const uint64_t sequence = peer.blocks->slot(stage).sequence();
+    if (sequence == 0 || peer.incarnation + sequence == taken) continue;
+    if (!read_open(peer, stage, taken, header) || ticket(header) == taken) continue;
+    quiet = false;
+    if (slot.held.load()) continue;
+    const Nanos due = slot.passed_over.load() == ticket(header) ? slot.due.load() : kNever;
+    if (header.posted_ns == 0 && slot.seen.exchange(ticket(header)) != ticket(header)) slot.seen_at.store(now());
+    const Nanos posted = header.posted_ns != 0 ? Nanos(header.posted_ns) : slot.seen_at.load();
+    batch.candidates.push_back({{sender, stage, header.layer}, header.kind, ticket(header), posted, due});
+  }
+  return quiet;
+}
+
 Nanos Inbox::due_time(BatchState& batch, const ReceiveOptions& options) const {
+  if (batch.candidates.empty() && !options.senders) return kNever;
   // On arrival, only requests that can join the oldest one count.
   std::ranges::fill(batch.missing, 1);
   Nanos due = kNever;
@@ -240,6 +257,7 @@ void Inbox::put_back(BatchState& batch) {
     slot.taken.compare_exchange_strong(expected, 0);
     if (taken.holds_reply_block) release(slot, taken);
   }
+  put_backs_.fetch_add(1);
   rank_.wake_own_threads();
 }
 

@@ -73,6 +73,7 @@ class Inbox {
 
   bool read_open(const PeerView& sender, int stage, uint64_t last_taken, Header& header) const;
   void scan(BatchState& batch, const ReceiveOptions& options);
+  bool scan_stages(BatchState& batch, int sender, std::optional<int> only);
   Nanos due_time(BatchState& batch, const ReceiveOptions& options) const;
   [[noreturn]] void time_out(const BatchState& batch, const ReceiveOptions& options, Nanos timeout) const;
   bool take_batch(BatchState& batch);
@@ -86,6 +87,7 @@ class Inbox {
   Rank rank_;
   Summer summer_;
   std::deque<Slot> slots_;
+  std::atomic<uint64_t> put_backs_ = 0;
   Pool<BatchState> idle_states_;
 };
 

@@ -24,6 +24,7 @@ class PeerBlocks {
   const HeaderSlot& slot(int stage) const { return slots_[stage]; }
   // For a GPU rank, an address on its device.
   const std::byte* payload(int stage) const { return payloads_ + stage * block_bytes_; }
+  const std::atomic<uint64_t>& publications() const { return origin_.control.head().publications; }
   uint64_t block_bytes() const { return block_bytes_; }
   // Empty for a mirror.
   const std::optional<RemoteBell>& bell() const { return bell_; }

@@ -132,8 +132,8 @@ void quantise_row_of(const RoutedLayout& layout, const std::byte* row, uint8_t* 
   quantise_row_of<Type, Wire::kInt8>(row, layout.hidden, values, scales);
 }
 
-// Sums `Pairs` pairs at a time, from byte `at` of the rows for as long as they fit, and returns where it stopped. Taking
-// a little from each row in turn keeps the most misses in flight.
+// Sums `Pairs` pairs at a time, from byte `at` of the rows for as long as they fit, and returns where it stopped.
+// Taking a little from each row in turn keeps the most misses in flight.
 template <Float Type, size_t Pairs>
 HWY_INLINE uint64_t sum_pairs(float start, std::span<const Term> terms, uint64_t row_bytes, uint64_t at, uint64_t end,
                               std::byte* HWY_RESTRICT out) {
@@ -146,12 +146,14 @@ HWY_INLINE uint64_t sum_pairs(float start, std::span<const Term> terms, uint64_t
     sums.fill({hn::Set(kF32, start), hn::Set(kF32, start)});
 #pragma GCC unroll 8  // A load instruction per row lets the processor's own prefetcher follow each.
     for (const Term& term : terms) {
-      for (uint64_t line = 0; line < Pairs * pair_bytes; line += kCacheLine) hwy::Prefetch(term.*ahead_row + ahead + line);
+      for (uint64_t line = 0; line < Pairs * pair_bytes; line += kCacheLine)
+        hwy::Prefetch(term.*ahead_row + ahead + line);
       const Floats weight = hn::Set(kF32, term.weight);
 #pragma GCC unroll 4
       for (size_t i = 0; i < Pairs; ++i) {
         const Pair values = load_pair<Type>(term.row + at + i * pair_bytes);
-        sums[i] = {hn::Add(sums[i].first, hn::Mul(weight, values.first)), hn::Add(sums[i].second, hn::Mul(weight, values.second))};
+        sums[i] = {hn::Add(sums[i].first, hn::Mul(weight, values.first)),
+                   hn::Add(sums[i].second, hn::Mul(weight, values.second))};
       }
     }
     store_pairs<Type>(sums, out);

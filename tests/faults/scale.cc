@@ -1,8 +1,7 @@
 // 64 attention and 32 FFN ranks on 12 local nodes, all in this process.
 //
 //   scale AFDLINK         checks their results and their shared memory
-//   scale AFDLINK time    times their attach, and one pair's round trip with and without the others; needs two idle
-//   cores
+//   scale AFDLINK time    times their attach, and one pair's round trip with and without the others
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -109,13 +108,12 @@ void check(LocalCluster& cluster) {
   Ranks ranks(cluster, group, kAttentionRanks, kFfnRanks);
   for (int layer = 0; layer < 2 * group.stages; ++layer) check_results(group, ranks, layer);
 
-  const auto total = [](const OutboxLayout& layout) { return layout.control_bytes() + layout.outbox_bytes(); };
   for (int node = 0; node < kNodes; ++node) {
     // A node's FFN ranks share their mirrors, and so take less than node_bytes allows for. Attention ranks do not.
     const uint64_t expected = node < kFirstFfnNode
                                   ? kRanksPerNode * node_bytes(group, Role::kAttention)
-                                  : kRanksPerNode * total(outbox_layout(group, Role::kFfn)) +
-                                        kAttentionRanks * total(mirror_layout(group, Role::kAttention));
+                                  : kRanksPerNode * outbox_layout(group, Role::kFfn).total_bytes() +
+                                        kAttentionRanks * mirror_layout(group, Role::kAttention).total_bytes();
     const uint64_t limit = kRanksPerNode * node_bytes(group, node < kFirstFfnNode ? Role::kAttention : Role::kFfn);
     const uint64_t actual = shared_bytes(cluster.server(node)) - without_ranks;
     if (actual != expected || actual > limit)
@@ -189,26 +187,27 @@ void time_all(LocalCluster& cluster) {
   pin_poller(cluster.server(0), 0);
   pin_poller(cluster.server(kFirstFfnNode), 1);
   fmt::print(
-      "| One pair, 64 bytes each way | 1 x 1 group, µs | 2 of 96 attached, µs | All 96, µs | 96 over 2 | Attach, s "
-      "|\n");
-  fmt::print("|---|--:|--:|--:|--:|--:|\n");
+      "| One pair, 64 bytes each way | 2 attached, µs | All 96, µs | Ratio | Longest attach, s "
+      "|\n|---|--:|--:|--:|--:|\n");
   for (const int node : {kFirstFfnNode, 0}) {
+    constexpr int kRounds = 7;
+    std::array<std::array<std::array<double, kRounds>, 2>, 2> times;  // By whether all are there, and by `named`.
     Seconds attach{};
-    const auto time = [&](const Group& group, int attention_ranks, int ffn_ranks) {
+    for (int turn = 0; turn < 2 * kRounds; ++turn) {
+      const bool all = turn % 2 != 0;
       settle(cluster);
       const Nanos start = now();
-      Ranks ranks(cluster, group, attention_ranks, ffn_ranks, node);
-      attach = now() - start;
+      Ranks ranks(cluster, small_tensors(fmt::format("{}-{}", node, turn)), all ? kAttentionRanks : 1,
+                  all ? kFfnRanks : 1, node);
+      attach = std::max<Seconds>(attach, now() - start);
       settle(cluster);
-      return std::array{time_pair(ranks, false), time_pair(ranks, true)};
-    };
-    const auto alone = time(small_tensors(fmt::format("alone{}", node), 1, 1), 1, 1);
-    const auto two = time(small_tensors(fmt::format("two{}", node)), 1, 1);
-    const auto all = time(small_tensors(fmt::format("all{}", node)), kAttentionRanks, kFfnRanks);
+      for (const bool named : {false, true}) times[all][named][turn / 2] = time_pair(ranks, named);
+    }
     for (const bool named : {false, true}) {
-      fmt::print("| {}, {} | {:.2f} | {:.2f} | {:.2f} | {:.2f} | {:.1f} |\n", node == 0 ? "One node" : "Over TCP",
-                 named ? "`senders` names it" : "any sender", alone[named], two[named], all[named],
-                 all[named] / two[named], attach.count());
+      // The best round, since the cores' distance changes from one to the next, and weighs more than the ranks do.
+      const double two = std::ranges::min(times[0][named]), all = std::ranges::min(times[1][named]);
+      fmt::print("| {}, {} | {:.2f} | {:.2f} | {:.2f} | {:.1f} |\n", node == 0 ? "One node" : "Over TCP",
+                 named ? "`senders` names it" : "any sender", two, all, all / two, attach.count());
     }
     (void)std::fflush(stdout);
   }

@@ -12,14 +12,15 @@ namespace {
 // NOLINTBEGIN(concurrency-mt-unsafe): a server opens its transports before it starts a thread.
 Ucx load() {
   // These are read as the library loads. Whatever the user has set stands.
-  for (const auto& [name, value] : {std::pair("UCX_MODULES", "^cuda,rocm,ze"),  // A server loads no GPU runtime.
-                                    {"UCX_MEM_EVENTS", "no"},                   // Every region is registered by hand.
-                                    {"UCX_RCACHE_ENABLE", "no"},
-                                    {"UCX_TCP_TX_SEG_SIZE", "256K"},  // In segments of 8 KiB, puts take 3 times as long.
-                                    {"UCX_TCP_RX_SEG_SIZE", "256K"},
-                                    {"UCX_WARN_UNUSED_ENV_VARS", "no"},  // Not every version has each of these.
-                                    {"UCX_ERROR_SIGNALS", ""},
-                                    {"UCX_DEBUG_SIGNO", "0"}}) {
+  for (const auto& [name, value] :
+       {std::pair("UCX_MODULES", "^cuda,rocm,ze"),  // A server loads no GPU runtime.
+        {"UCX_MEM_EVENTS", "no"},                   // Every region is registered by hand.
+        {"UCX_RCACHE_ENABLE", "no"},
+        {"UCX_TCP_TX_SEG_SIZE", "256K"},  // In segments of 8 KiB, puts take 3 times as long.
+        {"UCX_TCP_RX_SEG_SIZE", "256K"},
+        {"UCX_WARN_UNUSED_ENV_VARS", "no"},  // Not every version has each of these.
+        {"UCX_ERROR_SIGNALS", ""},
+        {"UCX_DEBUG_SIGNO", "0"}}) {
     ::setenv(name, value, 0);
   }
   void* library = ::dlopen("libucp.so.0", RTLD_NOW | RTLD_GLOBAL);
