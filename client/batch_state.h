@@ -21,8 +21,12 @@ struct Candidate {
 
 // A sender that is live. While its count of publications stays at `quiet_at`, it has no request to be taken.
 struct Watched {
+  // The count costs a second cache miss when a request does come, so a sender that has just had one is not quiet yet.
+  static constexpr int kScansUntilQuiet = 256;
+
   int sender;
   const std::atomic<uint64_t>* publications;
+  int busy_for = 0;
   std::optional<uint64_t> quiet_at;
 };
 

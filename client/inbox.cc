@@ -115,8 +115,12 @@ void Inbox::scan(BatchState& batch, const ReceiveOptions& options) {
   batch.candidates.clear();
   for (Watched& one : batch.watched) {
     if (batch.wanted[one.sender] == 0) continue;
-    const uint64_t publications = one.publications->load();
-    if (one.quiet_at != publications && scan_stages(batch, one.sender, options.stage)) one.quiet_at = publications;
+    const std::optional<uint64_t> publications =
+        one.busy_for == 0 ? std::optional(one.publications->load()) : std::nullopt;
+    if (publications && publications == one.quiet_at) continue;
+    const bool quiet = scan_stages(batch, one.sender, options.stage);
+    one.busy_for = quiet ? std::max(one.busy_for - 1, 0) : Watched::kScansUntilQuiet;
+    one.quiet_at = quiet ? publications : std::nullopt;
   }
   std::ranges::sort(batch.candidates, {}, &Candidate::posted);
 }

@@ -11,10 +11,12 @@
 #include <future>
 #include <map>
 #include <numeric>
+#include <thread>
 
 #include "afdlink/daemon/cli/local_cluster.h"
 #include "afdlink/daemon/cli/workload.h"
 #include "afdlink/proto/block.h"
+#include "afdlink/proto/network.h"
 #include "bench/harness.h"
 
 namespace afdlink::bench {
@@ -183,31 +185,47 @@ void settle(LocalCluster& cluster) {
   throw Unavailable("the servers' control threads do not come to rest");
 }
 
+// They only wake, as often as ranks' background threads do, which shows what it costs to share two cores with those.
+std::vector<std::jthread> idle_threads(int count) {
+  std::vector<std::jthread> threads(count);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) std::this_thread::sleep_for(kTick);
+    });
+    std::this_thread::sleep_for(kTick / count);
+  }
+  return threads;
+}
+
 void time_all(LocalCluster& cluster) {
   pin_poller(cluster.server(0), 0);
   pin_poller(cluster.server(kFirstFfnNode), 1);
   fmt::print(
-      "| One pair, 64 bytes each way | 2 attached, µs | All 96, µs | Ratio | Longest attach, s "
-      "|\n|---|--:|--:|--:|--:|\n");
+      "| One pair, 64 bytes each way | 2 attached, µs | Beside 94 idle threads | All 96 | 96 over 2 | Attach, s |\n");
+  fmt::print("|---|--:|--:|--:|--:|--:|\n");
+  enum Company : uint8_t { kNone, kThreads, kRanks, kKinds };
+  constexpr int kRounds = 7;
   for (const int node : {kFirstFfnNode, 0}) {
-    constexpr int kRounds = 7;
-    std::array<std::array<std::array<double, kRounds>, 2>, 2> times;  // By whether all are there, and by `named`.
+    std::array<std::array<std::array<double, kRounds>, kKinds>, 2> times;  // By `named`.
     Seconds attach{};
-    for (int turn = 0; turn < 2 * kRounds; ++turn) {
-      const bool all = turn % 2 != 0;
+    for (int turn = 0; turn < kKinds * kRounds; ++turn) {
+      const int company = turn % kKinds;
       settle(cluster);
       const Nanos start = now();
-      Ranks ranks(cluster, small_tensors(fmt::format("{}-{}", node, turn)), all ? kAttentionRanks : 1,
-                  all ? kFfnRanks : 1, node);
+      Ranks ranks(cluster, small_tensors(fmt::format("{}-{}", node, turn)), company == kRanks ? kAttentionRanks : 1,
+                  company == kRanks ? kFfnRanks : 1, node);
       attach = std::max<Seconds>(attach, now() - start);
+      const std::vector<std::jthread> threads = idle_threads(company == kThreads ? kAttentionRanks + kFfnRanks - 2 : 0);
       settle(cluster);
-      for (const bool named : {false, true}) times[all][named][turn / 2] = time_pair(ranks, named);
+      for (const bool named : {false, true}) times[named][company][turn / kKinds] = time_pair(ranks, named);
     }
     for (const bool named : {false, true}) {
-      // The best round, since the cores' distance changes from one to the next, and weighs more than the ranks do.
-      const double two = std::ranges::min(times[0][named]), all = std::ranges::min(times[1][named]);
-      fmt::print("| {}, {} | {:.2f} | {:.2f} | {:.2f} | {:.1f} |\n", node == 0 ? "One node" : "Over TCP",
-                 named ? "`senders` names it" : "any sender", two, all, all / two, attach.count());
+      const auto median = [&](Company company) {
+        return std::ranges::sort(times[named][company]), times[named][company][kRounds / 2];
+      };
+      fmt::print("| {}, {} | {:.2f} | {:.2f} | {:.2f} | {:.2f} | {:.1f} |\n", node == 0 ? "One node" : "Over TCP",
+                 named ? "`senders` names it" : "any sender", median(kNone), median(kThreads), median(kRanks),
+                 median(kRanks) / median(kNone), attach.count());
     }
     (void)std::fflush(stdout);
   }
