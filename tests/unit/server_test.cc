@@ -159,6 +159,12 @@ TEST_P(Verdicts, NameSlowComputeAndNotTheQueueBehindIt) {
   EXPECT_THAT(scene_.verdict(), ElementsAre(::testing::EndsWith("with 4.0× their tokens")));
 }
 
+TEST_P(Verdicts, NameASlowMemberOfAReduceGroupAndNotTheOneThatSums) {
+  scene_.set(&PairReading::compute, Scene::us(90'000), at_ffn(1));
+  scene_.set(&PairReading::queue, Scene::us(90'000), at_ffn(0));
+  EXPECT_THAT(scene_.verdict(), names_only("ffn 1 on f0: compute"));
+}
+
 TEST_P(Verdicts, NameASlowSenderAndNotThoseWhoWaitForItInLockstep) {
   scene_.attention(1).own = Scene::us(4000);
   scene_.set(&PairReading::queue, Scene::us(3600), [](int attention, int) { return attention != 1; });

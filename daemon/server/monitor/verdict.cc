@@ -139,6 +139,11 @@ class Judge {
                         .time = *queue,
                         .excused_ns = static_cast<double>(compute.median_ns) * group_.most_requests()});
     }
+    // A rank that sums for its reduce group waits for the slowest member, and that counts as its queue.
+    for (const Contender& fellow : computes) {
+      for (Contender& one : queues)
+        one.excused_ns = std::max(one.excused_ns, static_cast<double>(fellow.time.median_ns));
+    }
     add(outliers(computes, "compute", reply_ns_));
     add(outliers(queues, "queue", reply_ns_));
   }
