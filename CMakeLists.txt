@@ -30,7 +30,7 @@ if(CMAKE_UNITY_BUILD)  # GCC then takes each source file for a header.
   add_compile_options(-Wno-subobject-linkage)
 endif()
 if(AFDLINK_SANITIZE)
-  add_compile_options(-fsanitize=${AFDLINK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+  add_compile_options(-fsanitize=${AFDLINK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -Og -g1)
   add_link_options(-fsanitize=${AFDLINK_SANITIZE})
 endif()
 

@@ -5,7 +5,8 @@ VENV := build/venv
 PYTHON := PYTHONPATH=$(CURDIR)/build/release/python $(VENV)/bin/python
 WITH_PYTHON := -DAFDLINK_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
 NO_GPU := -DAFDLINK_CUDA_TARGETS= -DAFDLINK_HIP_TARGETS=
-SANITIZED := -DAFDLINK_TESTS=ON $(NO_GPU) -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+UNITY := -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+SANITIZED := -DAFDLINK_TESTS=ON $(NO_GPU) $(UNITY) -DCMAKE_BUILD_TYPE=None
 EVERYTHING := -DAFDLINK_TESTS=ON -DAFDLINK_BENCHMARKS=ON $(WITH_PYTHON)
 
 ifeq ($(shell command -v nvcc)$(wildcard /usr/local/cuda)$(CUDA_HOME),)
@@ -67,8 +68,8 @@ lint-python: $(VENV)/ready
 lint-native: deps-test deps-bench deps-lint $(VENV)/ready
 	@clang-format-16 --dry-run --Werror $(SOURCES)
 	shellcheck $(SCRIPTS)
-	$(call configure,lint,$(EVERYTHING) $(NO_GPU) -DAFDLINK_UNITY_TESTS=OFF)
-	@echo $(call files,'*.cc') | xargs -n 1 -P $(JOBS) clang-tidy-16 -p build/lint --quiet
+	$(call configure,lint,$(EVERYTHING) $(NO_GPU) $(UNITY))
+	run-clang-tidy-16 -p build/lint -quiet -j $(JOBS) -extra-arg=-Wno-unknown-warning-option '^(?!.*(nanobind|simulation_))'
 	clang-tidy-16 --quiet kernels/gpu/module.cu -- -x hip --cuda-host-only --rocm-path=/usr -nogpulib -std=c++20 \
 	  -Ibuild/lint/include/kernels -Ibuild/lint/include/layout
 	clang-tidy-16 --quiet client/c/examples/exchange.c -- -std=c99 -Ibuild/lint/include/c

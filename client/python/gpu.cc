@@ -93,7 +93,7 @@ struct Lockstep {
   gpu::Lockstep value;
 };
 
-void bind_attention(nb::module_& module) {
+void bind_gpu_attention(nb::module_& module) {
   using gpu::Attention;
   bind_rank<Attention>(module, "GpuAttention")
       .def("__init__",
@@ -152,7 +152,7 @@ void bind_attention(nb::module_& module) {
           WithoutGil());
 }
 
-void bind_ffn(nb::module_& module) {
+void bind_gpu_ffn(nb::module_& module) {
   using gpu::Batch;
   using gpu::Ffn;
   nb::class_<Batch>(module, "GpuBatch")
@@ -230,8 +230,8 @@ void bind_ffn(nb::module_& module) {
 }  // namespace
 
 void bind_gpu(nb::module_& module) {
-  bind_attention(module);
-  bind_ffn(module);
+  bind_gpu_attention(module);
+  bind_gpu_ffn(module);
 }
 
 }  // namespace afdlink::python

@@ -1,3 +1,4 @@
+set(CMAKE_UNITY_BUILD OFF)  # Each is one file already, and clang-tidy finds this folder's settings by its path.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 pkg_check_modules(ucx REQUIRED IMPORTED_TARGET ucx)
