@@ -190,7 +190,7 @@ TEST_P(MixedFaults, ReplyThatChangesHandsWhileItIsReadGivesNans) {
   Device& gpu = bench.device();
   const Pinned<Board> board(gpu);
   const Pinned<HeaderSlot> slots(gpu, 2);  // Its own, and the FFN rank's.
-  const Pinned<uint64_t> words(gpu, 2);
+  const Pinned<uint64_t> words(gpu, 2 + StageLog{1}.words());
   const auto memory = [&]<typename T>(T*& pointer) {
     pointer = static_cast<T*>(bench.zeros(kUint8, {sizeof(T)}).data);
   };
@@ -200,7 +200,7 @@ TEST_P(MixedFaults, ReplyThatChangesHandsWhileItIsReadGivesNans) {
                   .board = board.device(),
                   .publications = words.device(),
                   .slots = reinterpret_cast<uint64_t*>(slots.device())};
-  Stage stage{.awaited = words.device() + 1};
+  Stage stage{.awaited = words.device() + 1, .log = words.device() + 2};
   memory(rank.counters);
   memory(stage.state);
   board.host()->peers[0] = {rank.slots + SlotWords::kSize,
