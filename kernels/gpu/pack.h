@@ -161,20 +161,27 @@ class TokenReplies {
     }
   }
 
-  template <Float Type>
-  AFDLINK_DEVICE Segment sum(uint64_t bytes, uint32_t segment) const {
-    const uint32_t count = count_bits64(sources_);
-    if (count == count_bits64(leaders_)) return add_replies<Type>(by_leader_, count, bytes, segment);
-    // Some group's replies have come one by one.
-    SegmentSum<Type> total(-0.0F);
+  // Unless some group's replies have come one by one, `terms` has all of the rows, in their order.
+  AFDLINK_DEVICE bool is_flat() const { return count() == count_bits64(leaders_); }
+  AFDLINK_DEVICE uint32_t count() const { return count_bits64(sources_); }
+  AFDLINK_DEVICE const Terms& terms() const { return by_leader_; }
+
+  // Half a segment at a time, since a sum within a sum would not fit the registers.
+  template <Float Type, uint32_t First = 0>
+  AFDLINK_DEVICE Segment sum_by_group(uint64_t bytes, uint32_t segment, const Segment& so_far = {}) const {
+    constexpr uint32_t kHalf = Segment::kChunks / 2;
+    SegmentSum<Type, First, kHalf> total(-0.0F);
+    AFDLINK_NO_UNROLL
     for (uint64_t leaders = leaders_; leaders != 0; leaders &= leaders - 1) {
-      SegmentSum<Type> group(-0.0F);
+      SegmentSum<Type, First, kHalf> group(-0.0F);
+      AFDLINK_NO_UNROLL
       for (uint64_t rest = led_by(lowest_bit(leaders)); rest != 0; rest &= rest - 1) {
         group.add(Segment::load(row_of(lowest_bit(rest)), bytes, segment), 1);
       }
       total.add(group.rounded(), 1);
     }
-    return total.rounded();
+    if constexpr (First == 0) return sum_by_group<Type, kHalf>(bytes, segment, total.rounded());
+    return total.rounded(so_far);
   }
 
  private:
@@ -213,7 +220,8 @@ AFDLINK_DEVICE void combine_rows(const Combine& launch) {
   };
   if (!launch.stage.state->answered) return fill([](uint32_t) { return Segment::filled(kNanBytes); });
   const TokenReplies replies(launch, token);
-  fill([&](uint32_t segment) { return replies.sum<Type>(bytes, segment); });
+  if (!replies.is_flat()) return fill([&](uint32_t segment) { return replies.sum_by_group<Type>(bytes, segment); });
+  fill([&](uint32_t segment) { return add_replies<Type>(replies.terms(), replies.count(), bytes, segment); });
 }
 
 // For every thread of one block.

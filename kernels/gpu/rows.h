@@ -231,8 +231,9 @@ AFDLINK_DEVICE Segment first_term(const Terms& terms, uint64_t bytes, uint32_t i
   return Segment::load(shuffle(row, lowest_bit(ballot(row != nullptr))), bytes, index);
 }
 
-// One segment of ((start + w0 * row0) + w1 * row1) + ..., in fp32 with no fused multiply-add.
-template <Float Type>
+// One segment of ((start + w0 * row0) + w1 * row1) + ..., in fp32 with no fused multiply-add; or only some
+// of its chunks.
+template <Float Type, uint32_t First = 0, uint32_t Count = Segment::kChunks>
 class SegmentSum {
  public:
   AFDLINK_DEVICE explicit SegmentSum(float start) {
@@ -245,22 +246,21 @@ class SegmentSum {
 
   AFDLINK_DEVICE void add(const Segment& segment, float weight) {
     AFDLINK_UNROLL
-    for (uint32_t i = 0; i < Segment::kChunks; ++i) {
-      const Values<Type> values = widen<Type>(segment.chunks[i]);
+    for (uint32_t i = 0; i < Count; ++i) {
+      const Values<Type> values = widen<Type>(segment.chunks[First + i]);
       AFDLINK_UNROLL
       for (uint32_t v = 0; v < values.size(); ++v) sums_[i][v] += weight * values[v];
     }
   }
 
-  AFDLINK_DEVICE Segment rounded() const {
-    Segment result;
+  AFDLINK_DEVICE Segment rounded(Segment result = {}) const {
     AFDLINK_UNROLL
-    for (uint32_t i = 0; i < Segment::kChunks; ++i) result.chunks[i] = narrow<Type>(sums_[i]);
+    for (uint32_t i = 0; i < Count; ++i) result.chunks[First + i] = narrow<Type>(sums_[i]);
     return result;
   }
 
  private:
-  std::array<Values<Type>, Segment::kChunks> sums_;
+  std::array<Values<Type>, Count> sums_;
 };
 
 template <Float Type>
