@@ -95,9 +95,9 @@ TEST_P(HotPath, MillionExchangesLeaveMemoryAndDescriptorsFlat) {
   const bool slow = fabric_named(GetParam()).transport != "tcp" || kSanitized;
   exchange(slow ? 2000 : 333'334);
   EXPECT_THAT(for_each_process(open_descriptors), ::testing::Pointwise(::testing::Le(), descriptors));
-  // A sanitizer's own memory grows, and ASan looks for leaks itself.
+  // A sanitizer's own memory grows, and ASan looks for leaks itself. The margin is for a server's 5 s of timings.
   for (size_t i = 0; i < pages.size() && !kSanitized; ++i)
-    EXPECT_LE(for_each_process(resident_pages)[i], pages[i] + 64) << "process " << i;
+    EXPECT_LE(for_each_process(resident_pages)[i], pages[i] + 256) << "process " << i;
 }
 
 TEST_P(HotPath, RanksThatLeaveGiveBackEveryDescriptor) {
