@@ -26,8 +26,8 @@ SCRIPTS := .ci/run deploy/install-deps tests/rdma/guest tests/rdma/init tests/rd
 
 DEPS := deps-build deps-test deps-package deps-debootstrap deps-bench deps-lint
 
-.PHONY: build demo install package test test-package build-asan sanitize lint lint-python lint-native format bench \
-  clean $(DEPS)
+.PHONY: build demo install package test test-native test-python test-package build-asan sanitize lint lint-python \
+  lint-native format bench clean $(DEPS)
 
 build: deps-build
 	$(call compile,release,,--target afdlink afdlink_c gpu_modules)
@@ -45,9 +45,15 @@ package: build deps-package
 test-package: package deps-debootstrap
 	tests/package/lifecycle build/package/*.deb
 
-test: deps-test $(VENV)/ready $(CUDA)
+test: test-native
+	$(MAKE) test-python
+
+test-native: deps-test $(VENV)/ready $(CUDA)
 	$(call compile,release,-DAFDLINK_TESTS=ON -DAFDLINK_REQUIRE_GPU=ON $(WITH_PYTHON))
 	$(call run_tests,release)
+
+# After test-native, whose build it uses.
+test-python:
 	$(PYTHON) -m pytest
 
 build-asan: deps-test
@@ -97,7 +103,7 @@ $(VENV)/ready: pyproject.toml
 	deploy/install-deps python
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --upgrade pip
-	$(VENV)/bin/pip install --quiet --group dev
+	$(VENV)/bin/pip install --quiet --no-compile --group dev
 	touch $@
 
 build/cuda: | $(VENV)/ready

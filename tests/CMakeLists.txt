@@ -28,6 +28,7 @@ afdlink_test(system_test system/batching_test.cc system/cases_test.cc system/den
              system/property_test.cc system/reduce_test.cc system/restart_test.cc system/threads_test.cc
              system/workload_test.cc)
 target_link_libraries(system_test PRIVATE test_support)
+set_tests_properties(system_test PROPERTIES COST 1)  # The long ones start first.
 
 add_subdirectory(faults)
 add_subdirectory(rdma)

@@ -25,6 +25,7 @@ foreach(name cuda hip)
   endif()
 endforeach()
 target_compile_definitions(gpu_test PRIVATE AFDLINK_GPU_PEER="$<TARGET_FILE:gpu_peer>" AFDLINK_BUILT_BACK_ENDS=${back_ends})
+set_tests_properties(gpu_test PROPERTIES COST 1)
 add_dependencies(gpu_test emulated_modules gpu_modules gpu_peer)
 
 add_test(NAME gpu_demo COMMAND afdlink demo --device emulated64 --attention 1 --tokens 8 --hidden 1000 --layers 2 --activation swigluoai)
