@@ -33,6 +33,7 @@ class Watch {
   Watch(EventLoop& loop, int fd);
   ~Watch();
 
+  // Either may be called early: an event that was queued for a destroyed Watch goes to the next one that is made.
   void when_readable(Callback callback);
   void when_writable(Callback callback);
 

@@ -1,5 +1,6 @@
 #include "afdlink/proto/socket_channel.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -42,8 +43,14 @@ SocketChannel::~SocketChannel() { ::shutdown(socket_.get(), SHUT_RDWR); }
 
 void SocketChannel::follow_peer_process(EventLoop& loop) {
   peer_process_ = open_peer_process(socket_);
-  if (peer_process_)
-    exit_watch_.emplace(loop, peer_process_.get()).when_readable([this] { hang_up("its process exited"); });
+  if (!peer_process_) return;
+  exit_watch_.emplace(loop, peer_process_.get());
+  await_exit();
+}
+
+void SocketChannel::await_exit() {
+  exit_watch_->when_readable(
+      [this] { await_fd(peer_process_.get(), POLLIN, 0s) ? hang_up("its process exited") : await_exit(); });
 }
 
 void SocketChannel::authenticate(Callback on_success, OnClose on_failure) {

@@ -31,6 +31,7 @@ class SocketChannel final : public Channel {
     std::vector<Fd> descriptors;
   };
 
+  void await_exit();
   void read();
   bool receive();
   void decrypt(std::string_view wire);

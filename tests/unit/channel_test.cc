@@ -1,8 +1,11 @@
 #include "afdlink/proto/socket_channel.h"
 
+#include <poll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 
+#include "afdlink/base/socket.h"
 #include "afdlink/base/waiting.h"
 #include "afdlink/proto/block.h"
 #include "support/expect.h"
@@ -98,6 +101,34 @@ TEST_F(Channels, RefuseDescriptorsThatNeverCame) {
   EXPECT_THAT(
       feed({.format_version = kFormatVersion, .bytes = static_cast<uint32_t>(text.size()), .descriptors = 1}, text),
       HasSubstr("descriptors"));
+}
+
+// The socket's end and the process's are reported together, and the second is still queued when the first has been
+// acted on. It then reaches whichever watch is made next.
+TEST_F(Channels, ExitOfOneProcessDoesNotEndTheNextCallersConnection) {
+  const std::string path = fmt::format("{}channel-{}.sock", ::testing::TempDir(), ::getpid());
+  const Fd listener = listen_unix(path);
+  const pid_t child = checked(::fork(), "start a process");
+  if (child == 0) {
+    const Fd socket = dial_unix(path);
+    await_fd(socket.get(), POLLIN, 60s);
+    ::_exit(0);
+  }
+  ASSERT_TRUE(await_fd(listener.get(), POLLIN, 60s));
+  std::optional<SocketChannel> first(std::in_place, loop_, accept_connection(listener)), next;
+  first->follow_peer_process(loop_);
+  const Fd caller = dial_unix(path);
+  ::unlink(path.c_str());
+  std::optional<Ticker> idle;
+  first->open({}, [&](const std::string&) {
+    first.reset();
+    next.emplace(loop_, accept_connection(listener)).follow_peer_process(loop_);
+    idle.emplace(loop_, 1ms, [&] { loop_.stop(); });
+  });
+  ::kill(child, SIGKILL);
+  ::waitpid(child, nullptr, 0);
+  loop_.run();
+  EXPECT_FALSE(await_fd(caller.get(), POLLIN, 0s));
 }
 
 }  // namespace
